@@ -1,0 +1,1 @@
+"""top for a PyTorch training loop."""

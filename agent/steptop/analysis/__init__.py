@@ -1,0 +1,1 @@
+"""Pure analysis: entries in; state, findings, snapshots and reports out."""

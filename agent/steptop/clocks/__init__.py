@@ -1,0 +1,1 @@
+"""Ways to learn when a device passed a boundary."""

@@ -1,0 +1,1 @@
+"""The process beside the job that assembles, records and serves a run."""

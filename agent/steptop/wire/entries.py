@@ -1,0 +1,392 @@
+"""The entries of a run: what the collector records and what viewers receive.
+
+This is the recording format, so it only grows: add new fields last and with a default, and never
+reuse a tag. Times named ``*_us`` are microseconds since the run began, on its host's monotonic
+clock. ``None`` is unknown. A site, loop or pass id of 0 means none.
+"""
+
+from __future__ import annotations
+
+from typing import Final, Literal
+
+from msgspec import Struct
+
+
+class Packed(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Encoded by position."""
+
+
+class Settings(Struct, omit_defaults=True):
+    """The user's choices for the rules. They are recorded, so that a replay agrees with the run."""
+
+    ignore: list[str] = []
+    thresholds: dict[str, float] = {}
+    bell: bool = False
+
+
+class RunInfo(Packed, tag=1):
+    id: str
+    name: str
+    command: list[str]  # with secrets masked
+    host: str
+    cwd: str
+    started_at: float  # Unix time
+    version: str
+    platform: str  # as sys.platform
+    job_id: str | None = None  # the launcher's, shared by the hosts of one job
+    output_captured: bool = False
+    settings: Settings | None = None
+
+
+Timing = Literal["host", "events", "sampled", "untimed"]
+
+
+class RankInfo(Packed, tag=2):
+    """Sent when a rank appears, and again whenever one of these changes."""
+
+    rank: int
+    pid: int
+    world_size: int = 1
+    python: str = ""
+    torch: str = ""
+    threads: int = 1  # torch's intra-op threads
+    device: str = "cpu"  # "cuda:0", "mps:0"
+    device_name: str | None = None
+    device_uuid: str | None = None
+    timing: Timing = "host"  # "untimed": a device, but only host time is known
+    other_devices: list[str] = []  # in use but not timed: the figures are partial
+    probes_off: dict[str, str] = {}  # probe: why
+    sharing_strategy: str | None = None
+    restarts: int = 0
+
+
+class Site(Packed, tag=3):
+    """A line of code. ``path`` names the cell in a notebook."""
+
+    id: int
+    path: str
+    line: int
+    function: str = ""
+    text: str = ""
+    users: bool = True  # False for a library's line, which only stacks contain
+
+
+class LoopInfo(Packed, tag=4):
+    rank: int
+    id: int
+    site: int
+    dataset: str | None = None  # its class; None for a loop without a DataLoader
+
+
+class Loader(Packed):
+    """The settings of a DataLoader."""
+
+    num_workers: int = 0
+    batch_size: int | None = None
+    persistent_workers: bool = False
+    prefetch_factor: int | None = None
+    pin_memory: bool = False
+    start_method: str | None = None
+    in_order: bool = True
+    iterable: bool = False
+
+
+class PassBegan(Packed, tag=5):
+    rank: int
+    id: int
+    loop: int
+    at_us: int
+    loader: Loader | None = None  # None for the one pass of a loop without a DataLoader
+    length: int | None = None  # batches
+    reused: bool = False  # this very DataLoader object was iterated before
+
+
+class PassEnded(Packed, tag=6):
+    rank: int
+    id: int
+    at_us: int
+    exhausted: bool = False
+
+
+class WorkersJoined(Packed, tag=7):
+    """A teardown is over. ``alive`` workers had not exited when the wait for them ended."""
+
+    rank: int
+    pass_id: int
+    alive: int
+
+
+# Span.call: what the stack samples caught the host doing.
+PLAIN: Final = 0
+COPY: Final = 1  # a copy to the device
+READBACK: Final = 2  # .item(), .cpu() and the like; on a model phase, one somewhere inside it
+WAITING: Final = 3  # sleeping, or blocked on a lock, queue or socket
+QUEUED: Final = 4  # device work launched between probed calls, or a non-blocking copy
+
+
+class Span(Packed):
+    phase: str
+    host_us: int
+    cost_us: int
+    ref: int = 0  # the pass for startup, data and teardown; otherwise the user's line
+    call: int = PLAIN
+    busy_us: int = 0  # the part of the cost in which the device was certainly busy
+
+
+# Stretch.basis: where its costs come from.
+MEASURED: Final = 0
+ESTIMATED: Final = 1  # from other steps, which were timed on the device
+HOST_ONLY: Final = 2  # the device was not timed: cost repeats host time
+
+
+class Stretch(Packed, tag=8):
+    """Consecutive spans: a step, or time between steps. A rank's stretches tile its wall time.
+
+    The host's spans run on from ``start_us``, and their costs from ``start_us + lag_us``. In a step
+    with very many spans, those of one phase and line are added together.
+    """
+
+    rank: int
+    start_us: int
+    spans: list[Span]
+    loop: int = 0  # 0 outside loops, though loader spans still name their pass
+    pass_id: int = 0
+    step: bool = False
+    samples: int | None = None
+    optimizer_steps: int = 0
+    lag_us: int = 0
+    basis: int = MEASURED
+
+
+class Pulse(Packed, tag=9):
+    """What a rank is doing right now. None comes while the job holds the GIL or is stopped."""
+
+    rank: int
+    at_us: int
+    phase: str
+    since_us: int  # its last boundary
+    site: int = 0  # the user's line, by the latest sample
+    pass_id: int = 0  # the pass being started, read or torn down
+    steps: int = 0  # of all loops, including those whose costs are not yet known
+    train_steps: int = 0
+    awaited: int | None = None  # the worker whose batch is due
+    ready: int | None = None  # batches that wait in the queue
+    capacity: int | None = None
+    debugger: bool = False  # stopped in a debugger, or waiting for input()
+
+
+class Fetch(Packed):
+    """One batch, as a worker made it."""
+
+    start_us: int
+    wall_us: int
+    cpu_us: int
+    collate_us: int = 0
+    slowest_us: int = 0  # its slowest sample; 0 where samples cannot be timed singly
+    slowest_index: int | None = None  # given only when that sample stands out
+    samples: int = 0
+
+
+class Fetched(Packed, tag=10):
+    """A worker's new batches. The totals also cover batches too quick to be listed."""
+
+    rank: int
+    pass_id: int
+    worker: int
+    batches: int
+    wall_us: int
+    cpu_us: int
+    collate_us: int
+    listed: list[Fetch] = []
+
+
+WorkerActivity = Literal["starting", "fetching", "collating", "idle", "exited"]
+
+
+class WorkerStatus(Packed):
+    pass_id: int
+    worker: int
+    pid: int
+    activity: WorkerActivity
+    since_us: int
+    index: int | None = None  # the sample in hand
+
+
+class Workers(Packed, tag=11):
+    """All present workers of a rank. Replaces the previous list."""
+
+    rank: int
+    workers: list[WorkerStatus] = []
+
+
+class WorkerDied(Packed, tag=12):
+    rank: int
+    at_us: int
+    pass_id: int
+    worker: int
+    pid: int
+    signal: str | None = None
+    exit_code: int | None = None
+    index: int | None = None
+
+
+class Collections(Packed, tag=13):
+    """The garbage collector's pauses since the last such entry. They lie inside other phases."""
+
+    rank: int
+    count: int
+    pause_us: int
+    site: int = 0
+    explicit: bool = False  # gc.collect() was called at that site
+
+
+class Compiled(Packed, tag=14):
+    rank: int
+    at_us: int
+    duration_us: int
+    function: str
+    definition: int  # site
+    caller: int = 0  # site
+    reason: str | None = None
+
+
+class Observed(Packed, tag=15):
+    """A condition seen in the job. ``detail`` is the operator that fell back to the CPU."""
+
+    rank: int
+    what: Literal["anomaly-mode", "mps-fallback"]
+    site: int = 0
+    detail: str = ""
+
+
+class Logged(Packed, tag=16):
+    rank: int
+    at_us: int
+    values: dict[str, float]
+
+
+class BatchSize(Packed, tag=17):
+    rank: int
+    pass_id: int
+    nbytes: int
+    length: int | None = None  # batches in the pass, where that has become known
+
+
+class DeviceMemory(Packed, tag=18):
+    """As torch's allocator sees it, in bytes. ``reserved`` is the driver's figure on MPS."""
+
+    rank: int
+    allocated: int | None = None
+    reserved: int | None = None
+    limit: int | None = None
+
+
+class Stack(Packed, tag=19):
+    """Sites, outermost first, of the training thread or of one worker."""
+
+    rank: int
+    at_us: int
+    sites: list[int]
+    worker: int | None = None
+    pass_id: int = 0
+
+
+class ProcessReading(Packed):
+    pid: int
+    rank: int
+    worker: int | None = None
+    cpu: float | None = None  # cores
+    rss: int | None = None
+    private: int | None = None
+    threads: int | None = None
+    open_files: int | None = None
+    open_files_limit: int | None = None
+    stopped: bool = False  # by SIGSTOP or Ctrl+Z
+
+
+class SystemReading(Packed, tag=20):
+    """The job's process tree and its limits, about once a second. Sizes are bytes."""
+
+    processes: list[ProcessReading] = []
+    cpu: float | None = None  # cores that the job uses
+    cores: float | None = None  # cores that it may use: affinity and cgroup quota
+    machine_cpu: float | None = None  # cores busy on the whole machine
+    run_queue: float | None = None  # the job's threads that wait for a core, on average
+    quota_throttled: float | None = None  # share of cgroup periods that hit the quota
+    memory: int | None = None  # shared pages counted once
+    memory_available: int | None = None  # left until the machine's or cgroup's limit
+    memory_limit: int | None = None
+    shm_used: int | None = None
+    shm_limit: int | None = None
+    read_per_s: float | None = None
+    oom_kills: int | None = None  # since the run began
+
+
+class DriverReading(Packed, tag=21):
+    """What the driver says of one rank's device. Shares are fractions."""
+
+    rank: int
+    source: str  # "NVML" or "ioreg"
+    utilization: float | None = None  # all processes
+    own_utilization: float | None = None
+    memory_used: int | None = None
+    memory_total: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    temperature_c: float | None = None
+    clock_mhz: int | None = None
+    max_clock_mhz: int | None = None
+    throttle_reasons: list[str] | None = None  # "power cap", "thermal", "hardware", "power brake"
+    other_processes: int | None = None
+    other_memory: int | None = None
+
+
+class Output(Packed, tag=22):
+    """The job's output as written, escapes and all. ``skipped`` bytes before it were left out."""
+
+    text: str
+    skipped: int = 0
+
+
+class Alert(Packed, tag=23):
+    """A finding began. Marks the scrubber; the finding itself is worked out from the state."""
+
+    at_us: int
+    rule: str
+    severity: str
+    rank: int | None = None
+    message: str = ""
+
+
+class Notice(Packed, tag=24):
+    """Something about steptop itself that the user should know, such as dropped data."""
+
+    text: str
+
+
+class RankEnded(Packed, tag=25):
+    rank: int
+    at_us: int
+    clean: bool = True  # it said goodbye, and was not killed
+    error: str | None = None  # the last line of an uncaught exception
+
+
+class Ended(Packed, tag=26):
+    status: Literal["finished", "failed", "killed"]
+    exit_code: int | None = None
+
+
+Entry = (
+    RunInfo | RankInfo | Site | LoopInfo | PassBegan | PassEnded | WorkersJoined | Stretch | Pulse
+    | Fetched | Workers | WorkerDied | Collections | Compiled | Observed | Logged | BatchSize
+    | DeviceMemory | Stack | SystemReading | DriverReading | Output | Alert | Notice | RankEnded
+    | Ended
+)  # fmt: skip
+
+
+class Tick(Packed):
+    """One round of the collector, about four a second. ``seq`` counts from 1 without gaps."""
+
+    seq: int
+    at_us: int
+    entries: list[Entry]

@@ -1,0 +1,46 @@
+"""The one interface behind which live, remote and recorded runs look the same."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from steptop.analysis.state import JobState
+from steptop.wire.entries import Alert
+
+Link = Literal["connecting", "live", "ended", "disconnected"]
+
+
+class SourceError(Exception):
+    """A run cannot be opened. The text is one line for the user, with what to do."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A job at one moment. The states are the source's own, valid until its next call."""
+
+    hosts: tuple[JobState, ...]  # empty while connecting
+    link: Link
+    at_us: int = 0  # this moment, on the first host's clock
+    end_us: int = 0  # the latest moment that exists
+    age_s: float = 0.0  # since the source last heard of the run
+    notices: tuple[str, ...] = ()  # damage, truncation, a lost link
+    alerts: tuple[Alert, ...] = ()  # of the whole run, for the scrubber
+    epochs_us: tuple[int, ...] = ()  # likewise: when the main loop's passes began
+
+
+class Source(Protocol):
+    """Calls may block briefly, so make them off the interface's thread, one at a time."""
+
+    def latest(self) -> Reading: ...
+
+    def at(self, at_us: int) -> Reading:
+        """What the live screen showed at that moment."""
+
+    def at_step(self, step: int) -> Reading:
+        """Just after the first rank's step of that number, counted over all loops from 1."""
+
+    def request_stacks(self) -> None:
+        """Ask a live job for its stacks, which arrive in a later reading."""
+
+    def close(self) -> None: ...
