@@ -1,0 +1,23 @@
+"""``steptop completion``, and the completion of run names."""
+
+from __future__ import annotations
+
+import click
+from click.shell_completion import get_completion_class
+
+
+@click.command("completion")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def command(ctx: click.Context, shell: str) -> None:
+    """Print the script that completes commands, options and run names in SHELL.
+
+    \b
+    Examples:
+      eval "$(steptop completion bash)"     in ~/.bashrc
+      eval "$(steptop completion zsh)"      in ~/.zshrc
+      steptop completion fish | source      in ~/.config/fish/config.fish
+    """
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(ctx.find_root().command, {}, "steptop", "_STEPTOP_COMPLETE").source())
