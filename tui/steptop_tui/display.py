@@ -1,0 +1,20 @@
+"""What a command tells the screen, and what it hears back. Free of Textual, so quick to import."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DisplayOptions:
+    ascii: bool = False
+    light: bool = False
+    refresh: float = 4.0  # updates a second
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Why the screen closed. Whether the job still runs is for the caller to find out."""
+
+    interrupted: bool = False  # the user had the job interrupted
+    terminal_closed: bool = False  # standard output and error now go to /dev/null
