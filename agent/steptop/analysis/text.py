@@ -1,0 +1,305 @@
+"""The report for people: as plain text, and as Markdown for a bug report."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from steptop.analysis.document import Block, Code, Heading, Paragraph, Table, as_markdown, as_text
+from steptop.analysis.report import Report, report
+from steptop.analysis.state import JobState
+from steptop.analysis.units import DASH, counted, duration, number, share, size
+from steptop.wire import phases
+
+SHOWN_LOOPS = 4
+SHOWN_PASSES = 6
+SHOWN_LINES = 3
+SHOWN_FRAMES = 6
+NOTABLE_SHARE = 0.05
+_IDLE_CAUSES = {
+    "data": "waiting for data",
+    "host": "in host code",
+    "launch": "launching",
+    "epochs": "between epochs",
+}
+
+
+def summary(hosts: Sequence[JobState]) -> str:
+    """Findings come last, where the eye falls when a job ends."""
+    run = report(hosts)
+    return as_text([*_outcome(run), *_figures(run, hosts), *_findings(run), *_notices(run)])
+
+
+def markdown(hosts: Sequence[JobState]) -> str:
+    run = report(hosts)
+    figures = _figures(run, hosts)
+    return as_markdown([*_outcome(run), *_findings(run), *figures, *_setting(run), *_notices(run)])
+
+
+def short_place(where: str | None) -> str:
+    """``train.py:41``"""
+    return PurePosixPath(where).name if where else DASH
+
+
+def _outcome(run: Report) -> Iterator[Block]:
+    elapsed = duration(run["duration_s"])
+    outcome = {
+        "running": f"running for {elapsed}",
+        "finished": f"finished in {elapsed}",
+        "truncated": f"truncated: the recording stops after {elapsed}",
+    }.get(run["status"], f"{run['status']} after {elapsed}")
+    code = f" with exit code {run['exit_code']}" if run["exit_code"] else ""
+    yield Heading(f"steptop: {run['name'] or 'a run'}, {outcome}{code}", level=1)
+    if not run["ranks"]:
+        yet = " yet" if run["status"] == "running" else ""
+        yield Paragraph(f"No PyTorch loop, model call or DataLoader has been seen{yet}.")
+    for rank in run["ranks"]:
+        who = f"Rank {rank['rank']}: " if len(run["ranks"]) > 1 else ""
+        if rank["error"]:
+            yield Paragraph(who + rank["error"])
+        if now := rank["now"]:
+            label = "Now" if run["status"] == "running" else "Last seen"
+            place = f" at {short_place(now['where'])}" if now["where"] else ""
+            yield Paragraph(f"{who}{label} in {now['phase']}{place} for {duration(now['for_s'])}.")
+            if now["workers"] and not who:
+                states = (f"{one['id']} {one['activity']}" for one in now["workers"])
+                yield Paragraph(f"Workers: {', '.join(states)}.")
+
+
+def _figures(run: Report, hosts: Sequence[JobState]) -> Iterator[Block]:
+    if not run["ranks"]:
+        return
+    rank = run["ranks"][0]
+    if len(run["ranks"]) > 1:
+        yield Heading(f"Ranks (the details below are rank {rank['rank']}'s)")
+        yield _ranks_table(run["ranks"])
+    loops = [loop for loop in rank["loops"] if loop["steps"]]
+    longest = sorted(loops, key=lambda loop: -loop["wall_s"])
+    for loop in loops:
+        if any(loop is one for one in longest[:SHOWN_LOOPS]):
+            yield from _loop(rank, loop)
+    yield Heading("The whole run")
+    in_loops_s = sum(loop["wall_s"] for loop in rank["loops"])
+    setup_s, idle_s = (_cost_s(rank, name) for name in (phases.SETUP, phases.IDLE))
+    parts = {
+        "before the first loop": setup_s,
+        "in loops": in_loops_s,
+        "between and after loops": rank["wall_s"] - in_loops_s - setup_s - idle_s,
+        "idle": idle_s,
+    }
+    spent = [f"{duration(time_s)} {name}" for name, time_s in parts.items() if time_s >= 0.001]
+    yield Paragraph(f"{', '.join(spent) or 'No time has been accounted for yet'}.")
+    if len(loops) > SHOWN_LOOPS:
+        hidden = counted(len(loops) - SHOWN_LOOPS, "shorter loop")
+        yield Paragraph(f"{hidden} not shown: see steptop report --json.")
+    yield from _lines(rank["lines"], rank["wall_s"])
+    yield from map(Paragraph, [*_device(rank), *_machines(run["hosts"]), *_logged(rank)])
+
+
+def _ranks_table(ranks: list[Report]) -> Table:
+    rows = []
+    for rank in ranks:
+        loop = max(rank["loops"], key=lambda loop: loop["wall_s"], default=None)
+        figures = [DASH] * 4
+        if loop and loop["steps"]:
+            each = (_cost_s(loop, name) / loop["steps"] for name in (phases.DATA, phases.FORWARD))
+            figures = [number(loop["steps"]), duration(loop["step_s"]["mean"])]
+            figures += [_mark(loop) + duration(time_s) for time_s in each]
+        rows.append([str(rank["rank"]), rank["host"] or DASH, rank["device"], *figures])
+    return Table(["rank", "host", "device", "steps", "step", "data", "forward"], rows, (0, 1, 2))
+
+
+def _loop(rank: Report, loop: Report) -> Iterator[Block]:
+    place = f" at {short_place(loop['where'])}" if loop["where"] else ""
+    extent = f"{counted(loop['steps'], 'step')} in {counted(loop['pass_count'], 'pass', 'passes')}"
+    yield Heading(f"{loop['kind'].capitalize()} loop{place} on {rank['device']}: {extent}")
+    step, speed = loop["step_s"], []
+    if step["mean"] is not None:
+        spread = f"p95 {duration(step['p95'])}, first {duration(step['first'])}"
+        speed.append(f"A step takes {duration(step['mean'])} ({spread}).")
+    if loop["samples_per_s"]:
+        speed.append(f"{number(loop['samples_per_s'])} samples/s overall.")
+    if speed:
+        yield Paragraph(" ".join(speed))
+    yield _phases_table(rank, loop)
+    yield from _lines(loop["lines"], loop["wall_s"])
+    if any(one["startup_s"] + one["teardown_s"] >= 0.1 for one in loop["passes"]):
+        yield _passes_table(loop["passes"])
+    yield from map(Paragraph, _remarks(rank, loop))
+
+
+def _phases_table(rank: Report, loop: Report) -> Table:
+    untimed = loop["host_only_steps"] == loop["steps"]
+    both_clocks = rank["device"] != "cpu" and not untimed
+    mark, rows = _mark(loop), []
+    for name, times in loop["phases"].items():
+        each = duration(times["cost_s"] / loop["steps"])
+        part = times["cost_s"] / loop["wall_s"] if loop["wall_s"] else None
+        row = [name, mark + duration(times["cost_s"]), share(part)]
+        row.append(DASH if name in phases.NOT_STEP_TIME else mark + each)
+        rows.append(row + [duration(times["host_s"])] * both_clocks)
+    header = ["phase", "host time" if untimed else "cost", "share", "a step"]
+    return Table(header + ["host time"] * both_clocks, rows)
+
+
+def _passes_table(passes: list[Report]) -> Table:
+    rows = [
+        [str(one["number"])]
+        + [number(one[key]) for key in ("num_workers", "batch_size", "steps")]
+        + [duration(one[key]) for key in ("startup_s", "mean_step_s", "teardown_s", "wall_s")]
+        for one in passes
+    ]
+    if len(rows) > SHOWN_PASSES:
+        rows[SHOWN_PASSES // 2 : -SHOWN_PASSES // 2] = [["...", *[""] * 7]]
+    header = ["pass", "workers", "batch", "steps", "startup", "a step", "teardown", "total"]
+    return Table(header, rows)
+
+
+def _lines(lines: list[Report], whole_s: float) -> Iterator[Block]:
+    notable = [
+        line
+        for line in lines
+        if line["phase"] == phases.OTHER and line["cost_s"] >= NOTABLE_SHARE * whole_s
+    ]
+    rows = [
+        [short_place(line["where"]), duration(line["cost_s"]), _clipped(line["text"] or "")]
+        for line in notable[:SHOWN_LINES]
+    ]
+    if rows:
+        yield Table(["line", "cost", "code"], rows, (0, 2))
+
+
+def _remarks(rank: Report, loop: Report) -> Iterator[str]:
+    if loop["estimated_steps"]:
+        yield "~ marks costs that are estimated from the steps that were timed on the device."
+    if loop["host_only_steps"]:
+        steps = f"{number(loop['host_only_steps'])} of {counted(loop['steps'], 'step')}"
+        yield f"The device was not timed in {steps}, so waits for it show where they happen."
+    if used := loop["utilization"]:
+        yield _busy(used, several=rank["world_size"] > 1)
+    if loop["copy_bytes_per_s"]:
+        rate = _mark(loop) + size(loop["copy_bytes_per_s"])
+        yield f"A batch is {size(loop['batch_bytes'])}, copied at {rate}/s."
+    pauses = sorted(loop["pause_s"].items(), key=lambda item: -item[1])
+    total_s = sum(time_s for _, time_s in pauses)
+    if pauses and total_s >= NOTABLE_SHARE * loop["wall_s"]:
+        parts = [f"{name} {duration(time_s)}" for name, time_s in pauses if time_s > total_s / 100]
+        yield f"Between passes, {duration(total_s)} in all: {', '.join(parts)}."
+    if batches := sum(worker["batches"] for worker in loop["workers"]):
+        each = duration(sum(worker["busy_s"] for worker in loop["workers"]) / batches)
+        workers = counted(len(loop["workers"]), "worker")
+        yield f"{workers} made {counted(batches, 'batch', 'batches')}, {each} each."
+
+
+def _busy(used: Report, several: bool) -> str:
+    bounds = f"{share(used['low'])} to {share(used['high'])}"
+    waits = ", waits for other ranks included" * several
+    if used["estimate"] is None:
+        return f"The device was busy {bounds} of the time{waits}."
+    causes = sorted(used["idle"].items(), key=lambda item: -item[1])
+    idle = [f"{share(part)} {_IDLE_CAUSES.get(why, why)}" for why, part in causes if part >= 0.01]
+    rest = f" Idle: {', '.join(idle)}." if idle else ""
+    return f"The device was busy ~{share(used['estimate'])} of the time ({bounds}){waits}.{rest}"
+
+
+def _device(rank: Report) -> Iterator[str]:
+    facts = []
+    if (memory := rank["device_memory"]) and memory["peak_allocated"] is not None:
+        limit = f" of {size(memory['limit'])}" if memory["limit"] else ""
+        facts.append(f"up to {size(memory['peak_allocated'])}{limit} allocated")
+    if (driver := rank["driver"]) and driver["mean_utilization"] is not None:
+        facts.append(f"{share(driver['mean_utilization'])} busy by {driver['source']}'s figure")
+    if rank["device_name"] or facts:
+        yield f"Device: {', '.join([rank['device_name'] or rank['device'], *facts])}."
+    if rank["untimed_devices"]:
+        yield f"Partly timed: work on {', '.join(rank['untimed_devices'])} is not seen."
+    for probe, why in rank["probes_off"].items():
+        yield f"Not observed: {probe} ({why})."
+
+
+def _machines(hosts: list[Report]) -> Iterator[str]:
+    for host in hosts:
+        facts = []
+        if host["mean_cpu"] is not None and host["cores"]:
+            facts.append(f"{host['mean_cpu']:.1f} of {host['cores']:g} cores on average")
+        if host["peak_memory"] is not None:
+            facts.append(f"up to {size(host['peak_memory'])} of memory")
+        if facts:
+            yield f"{host['host'] if len(hosts) > 1 else 'Host'}: {', '.join(facts)}."
+
+
+def _logged(rank: Report) -> Iterator[str]:
+    values = []
+    for name, logged in rank["logged"].items():
+        last = "not finite" if logged["last"] is None else f"{logged['last']:.4g}"
+        bad = logged["not_finite"]
+        values.append(f"{name} {last}" + f" (NaN or infinite {counted(bad, 'time')})" * bool(bad))
+    if values:
+        yield f"Last logged: {', '.join(values)}."
+
+
+def _findings(run: Report) -> Iterator[Block]:
+    if not run["findings"]:
+        if any(loop["steps"] for rank in run["ranks"] for loop in rank["loops"]):
+            yield Heading("No findings")
+        return
+    yield Heading("Findings")
+    for found in run["findings"]:
+        severity = "resolved" if found["resolved"] else found["severity"]
+        whose = len(run["ranks"]) > 1 and found["rank"] is not None
+        rank = f", rank {found['rank']}" * whose
+        place = f" at {found['where']}" if found["where"] else ""
+        yield Heading(f"{found['rule']} ({severity}{rank}){place}", level=3)
+        yield Paragraph(f"{found['message']} {found['cause']}", depth=2)
+        if found["stack"]:
+            yield Code("\n".join(found["stack"][-SHOWN_FRAMES:]), depth=3)
+        yield Paragraph(found["advice"], depth=2)
+        if found["change"]:
+            yield Code(found["change"], depth=3)
+        if found["catch"]:
+            yield Paragraph(f"The catch: {found['catch']}", depth=2)
+        if speedup := found["predicted_speedup"]:
+            then = f", and then {found['next_bottleneck']} leads" * bool(found["next_bottleneck"])
+            yield Paragraph(f"Predicted: about {speedup:.2f}x as fast{then}.", depth=2)
+
+
+def _setting(run: Report) -> Iterator[Block]:
+    rows = [["steptop", run["version"] or DASH]]
+    rows += [["platform", host["platform"] or DASH] for host in run["hosts"][:1]]
+    for rank in run["ranks"][:1]:
+        keys = ("python", "torch", "device", "timing", "threads", "world_size")
+        rows += [[key.replace("_", " "), str(rank[key] or DASH)] for key in keys]
+        for loop in rank["loops"][:SHOWN_LOOPS]:
+            if loop["passes"] and loop["passes"][-1]["num_workers"] is not None:
+                rows.append([f"{loop['kind']} loader", _loader(loop["passes"][-1])])
+    if run["settings"]["ignore"]:
+        rows.append(["ignored rules", ", ".join(run["settings"]["ignore"])])
+    rows += [[rule, f"{limit}"] for rule, limit in run["settings"]["thresholds"].items()]
+    yield Heading("Setting")
+    if run["command"]:
+        yield Code(shlex.join(run["command"]))
+    yield Table(["what", "value"], rows, (0, 1))
+
+
+def _loader(one: Report) -> str:
+    keys = ("batch_size", "num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+    return ", ".join(f"{key}={one[key]}" for key in (*keys, "start_method") if one[key] is not None)
+
+
+def _notices(run: Report) -> Iterator[Block]:
+    if run["notices"]:
+        yield Heading("Notices")
+        yield from map(Paragraph, run["notices"])
+
+
+def _mark(loop: Report) -> str:
+    return "~" if loop["estimated_steps"] else ""
+
+
+def _cost_s(scope: Report, phase: str) -> float:
+    return float(scope["phases"].get(phase, {}).get("cost_s", 0.0))
+
+
+def _clipped(text: str, width: int = 44) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

@@ -1,0 +1,44 @@
+"""``steptop report``"""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+from steptop.analysis.report import report
+from steptop.analysis.text import markdown, summary
+from steptop_tui.cli.completion import complete_run
+from steptop_tui.cli.errors import Failure
+from steptop_tui.cli.loading import load_hosts
+
+
+@click.command("report")
+@click.argument("runs", metavar="FILE...", nargs=-1, shell_complete=complete_run)
+@click.option("--json", "as_json", is_flag=True, help="Everything, for programs.")
+@click.option("--markdown", "as_markdown", is_flag=True, help="To paste into a bug report.")
+@click.option("--ssh", multiple=True, metavar="HOST", help="Read the run on that host.")
+@click.option("--via", metavar="COMMAND", help="Reach the host through this command instead.")
+def command(
+    runs: tuple[str, ...], as_json: bool, as_markdown: bool, ssh: tuple[str, ...], via: str | None
+) -> None:
+    """Print where a run's time went, and its findings.
+
+    FILE is a recording, or the name or id of a run, which may still be going on. Several are
+    taken for the hosts of one job.
+
+    \b
+    Examples:
+      steptop report train
+      steptop report before.steptop --json
+      steptop report train --ssh gpu-box --markdown
+    """
+    if as_json and as_markdown:
+        raise Failure("choose one of --json and --markdown")
+    if not (runs or ssh or via):
+        raise Failure("name a recording or a run; `steptop list` shows them")
+    hosts = load_hosts(runs, ssh, via)
+    if as_json:
+        click.echo(json.dumps(report(hosts), indent=2, allow_nan=False))
+    else:
+        click.echo(markdown(hosts) if as_markdown else summary(hosts))
