@@ -1,0 +1,31 @@
+"""What can be learnt of a job from outside it: its processes, its limits and the GPU's driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from steptop.analysis.state import JobState
+from steptop.collector.sensors.background import Background
+from steptop.collector.sensors.base import Sensor, Targets
+from steptop.collector.sensors.ioreg import Ioreg
+from steptop.collector.sensors.memory import MemorySurvey
+from steptop.collector.sensors.nvml import Nvml
+from steptop.collector.sensors.system import System
+from steptop.wire.entries import Entry
+
+
+class Sensors:
+    def __init__(self, sensors: Sequence[Sensor] | None = None) -> None:
+        if sensors is None:
+            survey = MemorySurvey()
+            sensors = [survey, System(survey), Nvml(), Ioreg()]
+        self._running = [Background(sensor) for sensor in sensors]
+
+    def poll(self, state: JobState) -> list[Entry]:
+        """The readings made since the last call. Never blocks."""
+        targets = Targets.of(state)
+        return [entry for sensor in self._running for entry in sensor.poll(targets)]
+
+    def close(self) -> None:
+        for sensor in self._running:
+            sensor.close()

@@ -1,0 +1,205 @@
+"""The job's process tree against the limits of its machine or container."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+from msgspec.structs import replace
+
+from steptop.collector.sensors.base import Member, Sensor, Targets
+from steptop.collector.sensors.cgroup import Cgroup, Quota
+from steptop.collector.sensors.memory import MemorySurvey
+from steptop.collector.sensors.processes import Sample, sample
+from steptop.wire.entries import Entry, ProcessReading, SystemReading
+
+SHARED_MEMORY = "/dev/shm"
+SHORTEST_INTERVAL_S = 0.2  # processor time is counted in hundredths of a second
+
+
+class System(Sensor):
+    figures = "the processes' CPU and memory"
+    core_share = 0.004
+    follows_members = True
+
+    def __init__(self, survey: MemorySurvey, clock: Callable[[], float] = time.monotonic) -> None:
+        self._survey, self._clock = survey, clock
+        self._processes: dict[int, psutil.Process] = {}
+        self._cgroups: dict[int, Cgroup] = {}  # by the pid of a rank
+        self._first_oom_kills: int | None = None
+        self._usual_private: int | None = None  # of a worker
+        # As of the last reading:
+        self._read_at: float | None = None
+        self._samples: dict[int, Sample] = {}
+        self._readings: dict[int, ProcessReading] = {}
+        self._machine_busy_s = 0.0
+        self._periods: dict[Path, tuple[int, int]] = {}
+
+    def read(self, targets: Targets) -> list[Entry]:
+        now, samples, busy_s = self._clock(), self._sample_all(targets), _machine_busy_s()
+        elapsed_s = 0.0 if self._read_at is None else now - self._read_at
+        # A worker that is new to us is new altogether, but others may have run for long.
+        workers = {member.pid for member in targets.members if member.worker is not None}
+        before = dict.fromkeys(workers & samples.keys(), Sample()) | self._samples
+
+        def rate(amount: float | None) -> float | None:
+            known = amount is not None and elapsed_s >= SHORTEST_INTERVAL_S
+            return round(max(amount or 0, 0) / elapsed_s, 3) if known else None
+
+        readings = {}
+        for member in targets.members:
+            one, last = samples.get(member.pid), before.get(member.pid)
+            if one and not one.exited:
+                cpu = rate(one.own_cpu_s - last.own_cpu_s) if last else None
+                readings[member.pid] = self._reading(member, one, cpu)
+            elif member.worker is not None and member.pid in self._readings:
+                # Kept until its end is known, because a dead worker's last memory is evidence.
+                readings[member.pid] = replace(self._readings[member.pid], cpu=None)
+
+        cgroups = self._cgroups_of(targets)
+        quotas = {quota for cgroup in cgroups if (quota := cgroup.quota())}
+        limit, available = _memory_room(cgroups[0])
+        shm_used, shm_limit = _shared_memory()
+        reading = SystemReading(
+            processes=list(readings.values()),
+            cpu=rate(_gain(before, samples, lambda one: one.cpu_s)),
+            cores=_cores(samples, quotas),
+            machine_cpu=rate(busy_s - self._machine_busy_s),
+            run_queue=rate(_waited_s(before, samples)),
+            quota_throttled=self._throttled(quotas),
+            memory=self._tree_memory(targets, samples),
+            memory_available=available,
+            memory_limit=limit,
+            shm_used=shm_used,
+            shm_limit=shm_limit,
+            read_per_s=rate(_gain(before, samples, lambda one: one.read_bytes)),
+            oom_kills=self._oom_kills(cgroups[0]),
+        )
+        self._read_at, self._machine_busy_s = now, busy_s
+        self._samples, self._readings = samples, readings
+        return [reading]
+
+    def blank(self, targets: Targets) -> list[Entry]:
+        return [SystemReading()]
+
+    def _sample_all(self, targets: Targets) -> dict[int, Sample]:
+        """A process is followed until it is reaped, when its counters pass to its parent."""
+        for pid in (targets.pids | self._survey.descendants) - self._processes.keys():
+            with contextlib.suppress(psutil.Error):
+                self._processes[pid] = psutil.Process(pid)
+        samples = {
+            pid: one
+            for pid, process in self._processes.items()
+            if (one := sample(process, self._samples.get(pid)))
+        }
+        self._processes = {pid: self._processes[pid] for pid in samples}
+        return samples
+
+    def _reading(self, member: Member, one: Sample, cpu: float | None) -> ProcessReading:
+        private = self._survey.private(member.pid, one.anonymous)
+        if member.worker is not None and private is not None:
+            self._usual_private = private
+        return ProcessReading(
+            member.pid,
+            member.rank,
+            member.worker,
+            cpu=cpu,
+            rss=one.rss,
+            private=private,
+            threads=one.threads,
+            open_files=one.open_files,
+            open_files_limit=one.open_files_limit,
+            stopped=one.stopped,
+        )
+
+    def _tree_memory(self, targets: Targets, samples: dict[int, Sample]) -> int | None:
+        """Ranks share only files with each other; their children add only what is private."""
+        ranks = {rank.pid: samples[rank.pid] for rank in targets.ranks if rank.pid in samples}
+        if not ranks or all(one.exited for one in ranks.values()):
+            return None
+        total = sum(one.anonymous for one in ranks.values())
+        total += max(0, *(one.rss - one.anonymous for one in ranks.values()))
+        for pid, one in samples.items():
+            if pid not in ranks and not one.exited:
+                private = self._survey.private(pid, one.anonymous)
+                if private is None and pid in targets.pids:  # its turn is yet to come
+                    if (private := self._usual_private) is None:
+                        return None
+                total += private or 0
+        return total
+
+    def _cgroups_of(self, targets: Targets) -> list[Cgroup]:
+        pids = [rank.pid for rank in targets.ranks]
+        self._cgroups = {pid: self._cgroups.get(pid) or Cgroup(pid) for pid in pids}
+        return list(self._cgroups.values())
+
+    def _throttled(self, quotas: set[Quota]) -> float | None:
+        before, self._periods = self._periods, {one.folder: one.periods() for one in quotas}
+        shares = [
+            (hits - before[folder][1]) / max(periods - before[folder][0], 1)
+            for folder, (periods, hits) in self._periods.items()
+            if folder in before
+        ]
+        return max(shares, default=None)
+
+    def _oom_kills(self, cgroup: Cgroup) -> int | None:
+        if (count := cgroup.oom_kills()) is None:
+            return None
+        if self._first_oom_kills is None:
+            self._first_oom_kills = count
+        return max(count - self._first_oom_kills, 0)
+
+
+def _gain(
+    before: dict[int, Sample], now: dict[int, Sample], counter: Callable[[Sample], float | None]
+) -> float | None:
+    """Of the whole tree, with the processes that came and went between the two readings."""
+    gains = [
+        count - (counter(before[pid]) or 0)
+        for pid, one in now.items()
+        if pid in before and (count := counter(one)) is not None
+    ]
+    reaped = [one for pid, one in before.items() if pid not in now and one.parent in now]
+    inherited = 0 if psutil.MACOS else sum(counter(one) or 0 for one in reaped)
+    return sum(gains) - inherited if gains else None
+
+
+def _waited_s(before: dict[int, Sample], now: dict[int, Sample]) -> float | None:
+    waits_ns = [
+        max(waited_ns - before[pid].waited_ns.get(thread, 0), 0)
+        for pid in now.keys() & before.keys()
+        for thread, waited_ns in now[pid].waited_ns.items()
+    ]
+    return sum(waits_ns) / 1e9 if waits_ns else None
+
+
+def _cores(samples: dict[int, Sample], quotas: set[Quota]) -> float | None:
+    allowed = {core for one in samples.values() for core in one.affinity or ()}
+    limits = [len(allowed) or os.cpu_count(), sum(quota.cores for quota in quotas)]
+    return min((float(limit) for limit in limits if limit), default=None)
+
+
+def _machine_busy_s() -> float:
+    times = psutil.cpu_times()
+    busy = ("user", "nice", "system", "irq", "softirq")
+    return float(sum(getattr(times, name, 0.0) for name in busy))
+
+
+def _memory_room(cgroup: Cgroup) -> tuple[int, int]:
+    machine = psutil.virtual_memory()
+    limit, left = cgroup.memory() or (machine.total, machine.available)
+    return min(limit, machine.total), min(left, machine.available)
+
+
+def _shared_memory() -> tuple[int | None, int | None]:
+    try:
+        disk = os.statvfs(SHARED_MEMORY)
+    except OSError:
+        return None, None
+    if not disk.f_blocks:  # mounted without a size, and then without a count
+        return None, None
+    return (disk.f_blocks - disk.f_bfree) * disk.f_frsize, disk.f_blocks * disk.f_frsize
