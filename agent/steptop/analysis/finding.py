@@ -14,7 +14,7 @@ class Finding:
     severity: Severity
     message: str  # what happened, with the time lost; its first sentence stands alone
     advice: str
-    rank: int | None = None
+    rank: int | None = None  # where several ranks have it, the worst
     where: str | None = None  # path:line
     lost_s: float | None = None
     share: float | None = None  # of the run
@@ -27,9 +27,10 @@ class Finding:
     stack: tuple[str, ...] = ()  # outermost first
     ongoing: bool = False  # a stall that lasts right now
     resolved: bool = False  # a hang that has cleared: kept for the report, no longer an alarm
-    subject: str = ""  # tells apart findings of one rule and rank
+    subject: str = ""  # tells apart findings of one rule; the same on every rank and host
+    ranks: tuple[int, ...] = ()  # all that have it
 
     @property
-    def key(self) -> tuple[str, int | None, str]:
+    def key(self) -> tuple[str, str]:
         """The same for as long as the cause is the same, so that it alerts once."""
-        return self.rule, self.rank, self.subject
+        return self.rule, self.subject

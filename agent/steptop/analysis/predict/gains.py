@@ -28,6 +28,11 @@ class Ceiling:
     samples_per_s: float | None
 
 
+def work_us(rank: RankState) -> int:
+    """The run so far, without setup and idle time."""
+    return sum(times.cost_us for name, times in rank.phases.items() if name not in _NOT_WORK)
+
+
 def gain_from_saving(rank: RankState, saved_us: dict[str, float]) -> Gain | None:
     """The gain from taking that much cost out of each of these phases."""
     before = {name: t.cost_us for name, t in rank.phases.items() if name not in _NOT_WORK}

@@ -1,0 +1,119 @@
+"""One rank as a rule sees it, with the sums and words that many rules need."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from steptop.analysis import units
+from steptop.analysis.finding import Finding, Severity
+from steptop.analysis.predict import Gain, costs_known, work_us
+from steptop.analysis.state import JobState, LoopState, RankState
+from steptop.wire import phases
+
+FEWEST_STEPS = 5
+LEAST_LOST_US = 1_000_000
+LEAST_RUN_SHARE = 0.05
+
+
+class Case:
+    """A rule for a host or for the job gets the first rank, and finds the rest in ``peers``."""
+
+    def __init__(
+        self, job: JobState, rank: RankState, peers: Sequence[Case], limits: dict[str, float]
+    ) -> None:
+        self.job, self.rank = job, rank
+        self.peers = peers  # every rank of the job, this one included
+        self.limits = limits  # every rule's threshold
+        self.number = rank.info.rank
+        self.on_device = rank.info.device != "cpu"
+
+    @cached_property
+    def work_us(self) -> int:
+        return work_us(self.rank)
+
+    @cached_property
+    def costed_loops(self) -> list[LoopState]:
+        """The loops that run a model, have made enough steps to judge, and whose costs are known."""
+        return [
+            loop
+            for loop in self.rank.loops.values()
+            if loop.steps >= FEWEST_STEPS and loop.kind != "load" and costs_known(self.rank, loop)
+        ]
+
+    def matters(self, lost_us: float, of_us: float, share: float) -> bool:
+        """Whether a loss reaches that share, and is neither noise nor a sliver of the whole run."""
+        least_run_share = min(LEAST_RUN_SHARE, share)
+        return lost_us >= max(LEAST_LOST_US, share * of_us, least_run_share * self.work_us)
+
+    def subject(self, loop: LoopState) -> str:
+        return f"{self.job.where(loop.site)} {loop.dataset}"
+
+    def code(self, site: int) -> str:
+        return self.job.sites[site].text.strip() if site in self.job.sites else ""
+
+    def frames(self, sites: list[int]) -> tuple[str, ...]:
+        known = (self.job.sites[site] for site in sites if site in self.job.sites)
+        return tuple(f"{s.path}:{s.line} in {s.function}: {s.text}".rstrip(": ") for s in known)
+
+    def users_site(self, sites: list[int]) -> int:
+        """The innermost line of a stack that is the user's own."""
+        known = self.job.sites
+        return next((site for site in reversed(sites) if site in known and known[site].users), 0)
+
+    def estimated(self, loop: LoopState | None = None) -> bool:
+        """Whether costs come from the few steps that were timed on the device."""
+        loops = [loop] if loop else self.rank.loops.values()
+        return self.on_device and any(2 * one.estimated_steps > one.steps for one in loops)
+
+    def run_share(self, lost_us: float) -> float:
+        """Of the time since setup, including a stall that has not been booked yet."""
+        stall = self.rank.stalls[-1] if self.rank.stalls else None
+        lasting_us = stall.until_us - stall.since_us if stall and not stall.over else 0
+        return min(1.0, lost_us / max(self.work_us + lasting_us, 1))
+
+    def loss(self, lost_us: float, loop: LoopState | None = None) -> str:
+        """``20.0 s (23% of the run)``, marked where that loop's costs are estimates."""
+        about = "about " if loop and self.estimated(loop) else ""
+        share = units.share(self.run_share(lost_us))
+        return f"{about}{units.duration_us(lost_us)} ({share} of the run)"
+
+    def finding(
+        self,
+        rule: str,
+        message: str,
+        advice: str,
+        *,
+        severity: Severity = "warning",
+        site: int = 0,
+        lost_us: float | None = None,
+        gain: Gain | None = None,
+        **fields: Any,
+    ) -> Finding:
+        """The subject is the line, unless ``fields`` give another."""
+        where = self.job.where(site)
+        return Finding(
+            rule,
+            severity,
+            message,
+            advice,
+            where=where,
+            lost_s=None if lost_us is None else seconds(lost_us),
+            share=None if lost_us is None else round(self.run_share(lost_us), 4),
+            predicted_speedup=gain and gain.speedup,
+            next_bottleneck=gain and gain.next_bottleneck,
+            **{"rank": self.number, "subject": where or "", **fields},
+        )
+
+
+def seconds(microseconds: float) -> float:
+    return round(microseconds / 1e6, 6)
+
+
+def steady_us(loop: LoopState, phase: str | None = None) -> int:
+    """The cost of one phase, or of whole steps, after the first step."""
+    if phase is None:
+        return sum(steady_us(loop, name) for name in loop.phases.keys() - phases.NOT_STEP_TIME)
+    total, first = loop.phases.get(phase), loop.warmup.get(phase)
+    return (total.cost_us if total else 0) - (first.cost_us if first else 0)
