@@ -35,7 +35,7 @@ class Case:
 
     @cached_property
     def costed_loops(self) -> list[LoopState]:
-        """The loops that run a model, have made enough steps to judge, and whose costs are known."""
+        """The loops with a model, known costs and enough steps to judge."""
         return [
             loop
             for loop in self.rank.loops.values()
