@@ -27,6 +27,7 @@ class Reading:
     notices: tuple[str, ...] = ()  # damage, truncation, a lost link
     alerts: tuple[Alert, ...] = ()  # of the whole run, for the scrubber
     epochs_us: tuple[int, ...] = ()  # likewise: when the main loop's passes began
+    last_step: int = 0  # the latest that exists, as Source.at_step counts them
 
 
 class Source(Protocol):

@@ -1,0 +1,64 @@
+"""A state as bytes. Only a reader whose state has the same shape may use them."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct, inspect
+
+from steptop.wire.codec.packing import Malformed, decode, deflate, encode, inflate
+
+S = TypeVar("S", bound=Struct)
+
+FINGERPRINT_BYTES = 8
+
+
+@cache
+def fingerprint(kind: type) -> bytes:
+    """Changes whenever a field anywhere within ``kind`` does."""
+    shape = _shape(inspect.type_info(kind))
+    return hashlib.sha256(repr(shape).encode()).digest()[:FINGERPRINT_BYTES]
+
+
+def _shape(node: inspect.Type) -> object:
+    match node:
+        case inspect.StructType():
+            return node.array_like, node.tag, [_field_shape(field) for field in node.fields]
+        case inspect.UnionType():
+            return sorted(repr(_shape(option)) for option in node.types)
+        case inspect.ListType():
+            return [_shape(node.item_type)]
+        case inspect.TupleType():
+            return [_shape(item) for item in node.item_types]
+        case inspect.DictType():
+            return _shape(node.key_type), _shape(node.value_type)
+    return type(node).__name__
+
+
+def _field_shape(field: inspect.Field) -> object:
+    default = field.default if isinstance(field.default, int | float | str) else None
+    return field.name, default, _shape(field.type)
+
+
+@cache
+def _decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
+
+
+def pack_state(state: Struct) -> bytes:
+    return fingerprint(type(state)) + deflate(encode(state))
+
+
+def unpack_state(data: bytes, kind: type[S]) -> S:
+    if data[:FINGERPRINT_BYTES] != fingerprint(kind):
+        raise Malformed("a keyframe of another version")
+    state: S = decode(_decoder(kind), inflate(data[FINGERPRINT_BYTES:]))
+    return state
+
+
+def copy_state(state: S) -> S:
+    copy: S = decode(_decoder(type(state)), encode(state))
+    return copy

@@ -1,0 +1,8 @@
+"""The recording: a header, then frames that are only ever appended. See docs/recordings.md."""
+
+from steptop.wire.recording.reader import Reader, RecordingError
+from steptop.wire.recording.writer import Writer
+
+SUFFIX = ".steptop"
+
+__all__ = ["SUFFIX", "Reader", "RecordingError", "Writer"]

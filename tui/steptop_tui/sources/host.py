@@ -1,0 +1,37 @@
+"""One host's part of a job, however it is reached."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from steptop.analysis.replay.track import Track
+from steptop_tui.sources.base import Link
+
+
+class Status(Struct, array_like=True, frozen=True):
+    link: Link = "connecting"
+    age_s: float = 0.0
+    notices: tuple[str, ...] = ()
+
+
+class Host(Protocol):
+    """A track is the host's own, and changes only within its calls."""
+
+    label: str
+
+    @property
+    def head(self) -> Track:
+        """The latest, as of the last poll."""
+
+    def poll(self) -> Status: ...
+
+    def at(self, at_us: int) -> Track | None:
+        """None where that moment is out of reach for now."""
+
+    def at_step(self, step: int) -> Track | None: ...
+
+    def request_stacks(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,143 @@
+"""The hosts of one job as one source. Their clocks are related by the steps that they share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from msgspec import structs
+
+from steptop.analysis.replay import RecordingError
+from steptop.analysis.replay.alignment import Alignment, main_loop
+from steptop.analysis.replay.track import Track, first_rank, steps_of
+from steptop.analysis.state import JobState
+from steptop.wire.codec.keyframes import copy_state
+from steptop.wire.entries import Alert
+from steptop_tui.sources.base import Link, Reading, SourceError
+from steptop_tui.sources.host import Host
+
+# The job's link is the first of these that one of its hosts has.
+_LINKS: tuple[Link, ...] = ("connecting", "disconnected", "live", "ended")
+
+
+class JobSource:
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._hosts = list(hosts)
+        self._latest = Reading((), "connecting")
+        self._sought: tuple[str, int] | None = None  # what _past holds, once that is final
+        self._past = self._latest
+
+    def latest(self) -> Reading:
+        with _refusals():
+            polled = [(host, host.poll()) for host in self._hosts]
+        polled.sort(key=lambda pair: min(pair[0].head.state.ranks, default=math.inf))
+        self._hosts = [host for host, _ in polled]
+        statuses = [status for _, status in polled]
+        link = min((status.link for status in statuses), key=_LINKS.index)
+        states = tuple(host.head.state for host in self._hosts if host.head.state.seq)
+        end_us, alerts = _on_first_clock(states)
+        notices = [notice for status in statuses for notice in status.notices]
+        ages_s = [status.age_s for status in statuses if status.link != "ended"]
+        self._latest = Reading(
+            states,
+            link,
+            end_us,
+            end_us,
+            max(ages_s, default=min(status.age_s for status in statuses)),
+            tuple(dict.fromkeys([*notices, *self._doubts()])),
+            alerts,
+            _epochs_us(states[0]) if states else (),
+            steps_of(states[0]) if states else 0,
+        )
+        return self._latest
+
+    def at(self, at_us: int) -> Reading:
+        if self._sought != ("time", at_us) and at_us == self._latest.at_us and self._latest.hosts:
+            # A pause, which must work without a recording or a link.
+            self._past = replace(self._latest, hosts=tuple(map(copy_state, self._latest.hosts)))
+            self._sought = ("time", at_us)
+        latest = self.latest()
+        if self._sought != ("time", at_us):
+            if at_us >= latest.end_us:
+                return latest
+            first = latest.hosts[0] if latest.hosts else JobState()
+            if self._seek(lambda host: host.at(Alignment(first, host.head.state)(at_us))):
+                self._sought, self._past = ("time", at_us), replace(self._past, at_us=max(at_us, 0))
+        return self._shown()
+
+    def at_step(self, step: int) -> Reading:
+        self.latest()
+        if self._sought != ("step", step) and self._seek(lambda host: host.at_step(step)):
+            self._sought = ("step", step)
+        return self._shown()
+
+    def request_stacks(self) -> None:
+        for host in self._hosts:
+            host.request_stacks()
+
+    def close(self) -> None:
+        for host in self._hosts:
+            host.close()
+
+    def clash(self) -> str | None:
+        """Why these cannot be the hosts of one job."""
+        holders: dict[int, Host] = {}
+        for host in self._hosts:
+            for rank in host.head.state.ranks:
+                if (other := holders.setdefault(rank, host)) is not host:
+                    both = f"{other.label} and {host.label}"
+                    return f"{both} both hold rank {rank}, so they are not hosts of one job"
+        return None
+
+    def _doubts(self) -> Iterator[str]:
+        if clash := self.clash():
+            yield f"{clash}."
+        infos = [info for host in self._hosts if (info := host.head.state.info)]
+        if len({info.job_id for info in infos if info.job_id}) > 1:
+            yield "These hosts have different job ids: they may belong to different jobs."
+
+    def _seek(self, move: Callable[[Host], Track | None]) -> bool:
+        """Whether every host got there. If one did not, the view stays where it was."""
+        with _refusals():
+            tracks = [move(host) for host in self._hosts if host.head.state.seq]
+        states = tuple(track.state for track in tracks if track)
+        self._sought = None
+        if not states or len(states) < len(tracks):
+            return False
+        self._past = replace(self._latest, hosts=states, at_us=states[0].now_us)
+        return True
+
+    def _shown(self) -> Reading:
+        if not self._past.hosts:
+            return self._latest
+        return replace(self._latest, hosts=self._past.hosts, at_us=self._past.at_us)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except RecordingError as error:
+        raise SourceError(str(error)) from None
+
+
+def _on_first_clock(states: Sequence[JobState]) -> tuple[int, tuple[Alert, ...]]:
+    """The latest moment of any host, and the alerts of them all."""
+    if not states:
+        return 0, ()
+    first, *others = states
+    end_us, alerts = first.now_us, list(first.alerts)
+    for state in others:
+        convert = Alignment(state, first)
+        end_us = max(end_us, convert(state.now_us))
+        alerts += [structs.replace(one, at_us=convert(one.at_us)) for one in state.alerts]
+    return end_us, tuple(sorted(alerts, key=lambda alert: alert.at_us))
+
+
+def _epochs_us(state: JobState) -> tuple[int, ...]:
+    rank, loop = first_rank(state), main_loop(state)
+    if rank is None or loop is None:
+        return ()
+    return tuple(rank.passes[one].began_us for one in loop.passes if one in rank.passes)

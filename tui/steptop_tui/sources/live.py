@@ -1,0 +1,124 @@
+"""A run on this host, from its collector. Its past, and what the collector fails to tell, come
+from its recording."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import zmq
+
+from steptop.analysis.replay import RecordingError
+from steptop.analysis.replay.track import Track
+from steptop.wire import addresses, viewing
+from steptop.wire.codec import MAX_BYTES, Malformed
+from steptop.wire.codec.packing import decode, encode
+from steptop_tui.sources.host import Status
+from steptop_tui.sources.recorded import RecordedHost
+
+_WAIT_MS = 100
+_ASK_AGAIN_S = 1.0
+_SILENT_S = 3.0
+
+
+class LiveHost:
+    def __init__(self, run: addresses.LiveRun) -> None:
+        self.label = run.name
+        self.head = self._told = Track()
+        self._run = run
+        self._recorded: RecordedHost | None = None
+        self._notices: tuple[str, ...] = ()
+        self._understood = True
+        self._asked: float | None = None
+        self._heard = time.monotonic()
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.linger = 0
+        self._socket.sndhwm = 4
+        self._socket.maxmsgsize = MAX_BYTES
+        self._socket.connect(addresses.viewer_address(run.folder))
+
+    def poll(self) -> Status:
+        present = addresses.is_claimed(self._run.folder)
+        if self._understood and not self._told.state.ended:
+            self._pull(present)
+        self.head, age_s = self._told, time.monotonic() - self._heard
+        if self._told.state.ended:
+            return Status("ended", age_s, self._notices)
+        if present and self._understood and age_s < _SILENT_S:
+            return Status("live" if self._told.state.seq else "connecting", age_s, self._notices)
+        return self._without_collector(present, age_s)
+
+    def at(self, at_us: int) -> Track | None:
+        recorded = self._past()
+        return recorded and recorded.history.at(at_us, self._told.backlog.ticks)
+
+    def at_step(self, step: int) -> Track | None:
+        recorded = self._past()
+        return recorded and recorded.history.at_step(step, self._told.backlog.ticks)
+
+    def request_stacks(self) -> None:
+        self._send(viewing.WantStacks())
+
+    def close(self) -> None:
+        self._socket.close()
+        self._context.term()
+        if self._recorded:
+            self._recorded.close()
+
+    def _pull(self, present: bool) -> None:
+        self._receive(0)
+        now = time.monotonic()
+        if present and (self._asked is None or now - self._asked > _ASK_AGAIN_S):
+            self._asked = now
+            self._send(viewing.Follow(self._told.after))
+            self._receive(_WAIT_MS)
+
+    def _send(self, request: viewing.Follow | viewing.WantStacks) -> None:
+        with contextlib.suppress(zmq.Again):
+            self._socket.send(encode(request), zmq.NOBLOCK)
+
+    def _receive(self, wait_ms: int) -> None:
+        while self._socket.poll(wait_ms):
+            wait_ms, self._asked, seq = 0, None, self._told.state.seq
+            try:
+                self._told.absorb(decode(viewing.UPDATES, self._socket.recv()))
+            except Malformed:  # a collector of another version; its recording can still be read
+                self._understood = False
+            if self._told.state.seq != seq:
+                self._heard = time.monotonic()
+
+    def _without_collector(self, present: bool, age_s: float) -> Status:
+        if recorded := self._recording():
+            status = recorded.poll()
+            seq, told = recorded.head.state.seq, self._told.state.seq
+            if seq > told:
+                self.head = recorded.head
+            if recorded.history.growing:
+                present = True
+                if seq > told and status.age_s < _SILENT_S:
+                    return status
+            elif recorded.head.state.ended:
+                return status
+            age_s = max(age_s, status.age_s) if not told else min(age_s, status.age_s)
+        if not present:
+            self.head.state.truncated = True
+            notice = "The collector has gone, so the job is no longer watched; it may still run."
+        elif self._understood:
+            notice = "The collector does not answer."
+        else:
+            notice = "This run was started by another version of steptop: attach with that one."
+        return Status("disconnected", age_s, (notice,))
+
+    def _recording(self) -> RecordedHost | None:
+        if self._recorded is None:
+            with contextlib.suppress(RecordingError):
+                self._recorded = RecordedHost(self._run.recording)
+        return self._recorded
+
+    def _past(self) -> RecordedHost | None:
+        if recorded := self._recording():
+            recorded.history.index()
+        else:
+            self._notices = ("This run has no recording to wind back in.",)
+        return recorded

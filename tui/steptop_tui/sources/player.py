@@ -1,0 +1,146 @@
+"""Where in a run the screen stands: live, paused, or playing at some speed."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from steptop.analysis.replay.track import steps_of
+from steptop_tui.sources.base import Reading, Source
+
+Mode = Literal["CONNECTING", "LIVE", "PAUSED", "REPLAY", "DISCONNECTED", "ENDED"]
+
+SPEEDS = (0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0, 1024.0)
+_MODES: dict[str, Mode] = {
+    "connecting": "CONNECTING",
+    "live": "LIVE",
+    "disconnected": "DISCONNECTED",
+    "ended": "ENDED",
+}
+
+
+class Player:
+    """``read`` may block, so one worker thread calls it. The controls return at once, from any
+    thread, and take effect in the next ``read``."""
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        replay: bool = False,
+        speed: float = 1.0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.speed = speed
+        self.paused = False
+        self._source, self._clock = source, clock
+        self._at_us: int | None = 0 if replay else None  # None follows the latest
+        self._step: int | None = None  # while it stands at a step, not at a time
+        self._paused_live = False
+        self._read_at: float | None = None
+        self._reading = Reading((), "connecting")
+        self._controls: deque[Callable[[], None]] = deque()
+
+    @property
+    def following(self) -> bool:
+        """Whether it shows the latest moment, and goes on doing so."""
+        return self._at_us is None
+
+    @property
+    def mode(self) -> Mode:
+        if self.following or not self._reading.hosts:
+            return _MODES[self._reading.link]
+        return "PAUSED" if self.paused else "REPLAY"
+
+    def read(self) -> Reading:
+        now = self._clock()
+        if self._at_us is not None and not self.paused and self._read_at is not None:
+            self._at_us += round((now - self._read_at) * self.speed * 1e6)
+        while self._controls:
+            self._controls.popleft()()
+        if self._at_us is None:
+            reading = self._source.latest()
+        elif self._step is not None:
+            reading = self._source.at_step(self._step)
+            self._at_us = reading.at_us
+        else:
+            reading = self._source.at(self._at_us)
+            if not self.paused and reading.hosts and self._at_us >= reading.end_us:
+                self._at_us = None
+        self._reading, self._read_at = reading, now if reading.hosts else None
+        return reading
+
+    def toggle_pause(self) -> None:
+        """A live view that was paused goes back to live. One that has ended starts over."""
+        self._controls.append(self._toggle_pause)
+
+    def change_speed(self, direction: int) -> None:
+        if direction > 0:
+            self.speed = next((one for one in SPEEDS if one > self.speed), self.speed)
+        else:
+            self.speed = next((one for one in SPEEDS[::-1] if one < self.speed), self.speed)
+
+    def seek_by(self, seconds: float) -> None:
+        self._controls.append(lambda: self._seek(self._position_us() + round(seconds * 1e6)))
+
+    def seek_to(self, at_us: int, *, pause: bool = False) -> None:
+        self._controls.append(lambda: self._seek(at_us, pause=pause))
+
+    def to_start(self) -> None:
+        self.seek_to(0)
+
+    def to_end(self) -> None:
+        self._controls.append(self._follow)
+
+    def step_by(self, count: int) -> None:
+        self._controls.append(lambda: self._stand_at(self._shown_step() + count))
+
+    def to_step(self, step: int) -> None:
+        self._controls.append(lambda: self._stand_at(step))
+
+    def to_alert(self, direction: int) -> None:
+        """Pauses where the next or previous finding began, if there is one."""
+        self._controls.append(lambda: self._to_alert(direction))
+
+    def request_stacks(self) -> None:
+        self._controls.append(self._source.request_stacks)
+
+    def _position_us(self) -> int:
+        return self._reading.at_us if self._at_us is None else self._at_us
+
+    def _shown_step(self) -> int:
+        if self._step is not None:
+            return self._step
+        return steps_of(self._reading.hosts[0]) if self._reading.hosts else 0
+
+    def _toggle_pause(self) -> None:
+        if self.paused and self._paused_live:
+            self._follow()
+        elif self.paused:
+            self.paused, self._step = False, None
+        elif self.following and self._reading.link == "ended":
+            self._seek(0)
+        elif self._reading.hosts:
+            self._paused_live = self.following
+            self.paused, self._at_us = True, self._reading.at_us
+
+    def _follow(self) -> None:
+        self.paused = self._paused_live = False
+        self._at_us = self._step = None
+
+    def _seek(self, at_us: int, *, pause: bool = False) -> None:
+        self.paused |= pause
+        self._paused_live, self._step = False, None
+        self._at_us = max(0, min(at_us, self._reading.end_us))
+
+    def _stand_at(self, step: int) -> None:
+        self._seek(self._position_us(), pause=True)
+        self._step = max(1, min(step, self._reading.last_step))
+
+    def _to_alert(self, direction: int) -> None:
+        here_us, times_us = self._position_us(), [one.at_us for one in self._reading.alerts]
+        ahead = [at_us for at_us in times_us if (at_us - here_us) * direction > 0]
+        if ahead:
+            self._seek(min(ahead, key=lambda at_us: abs(at_us - here_us)), pause=True)

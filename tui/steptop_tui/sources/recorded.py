@@ -1,0 +1,57 @@
+"""A host's run from its recording, which may still grow."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from steptop.analysis.replay import History
+from steptop.analysis.replay.track import Track
+from steptop_tui.sources.base import Link
+from steptop_tui.sources.host import Status
+
+_SILENT_S = 15  # network file systems are slow to show what was written
+
+
+class RecordedHost:
+    """Raises ``RecordingError`` from any call where the file must be refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.label = path.name
+        self.history = History(path)
+        self._watched_growing = self.history.growing
+        self._seq = self.head.state.seq
+        # Only the first age trusts the file's time, which may come from another host's clock.
+        self._heard = time.monotonic() - max(0.0, time.time() - self.history.modified_at)
+
+    @property
+    def head(self) -> Track:
+        return self.history.head
+
+    def poll(self) -> Status:
+        self.history.refresh()
+        if self.head.state.seq != self._seq:
+            self._seq, self._heard = self.head.state.seq, time.monotonic()
+        age_s = time.monotonic() - self._heard
+        return Status(self._link(age_s), age_s, tuple(self.history.notices))
+
+    def at(self, at_us: int) -> Track:
+        return self.history.at(at_us)
+
+    def at_step(self, step: int) -> Track:
+        return self.history.at_step(step)
+
+    def request_stacks(self) -> None:
+        """A file cannot ask the job."""
+
+    def close(self) -> None:
+        self.history.close()
+
+    def _link(self, age_s: float) -> Link:
+        if self.head.state.ended:
+            return "ended"
+        if not self.history.growing:
+            return "disconnected" if self._watched_growing else "ended"
+        if age_s > _SILENT_S:
+            return "disconnected"
+        return "live" if self._seq else "connecting"
