@@ -60,6 +60,7 @@ class SlowStep(Struct, array_like=True, gc=False):
     step: int  # within its loop, from 1
     start_us: int
     seen_us: int  # the tick that brought it
+    overall: int = 0  # among the steps of all the rank's loops, from 1
 
 
 class PassState(Struct):
@@ -82,6 +83,17 @@ class PassState(Struct):
     # Between its last step and the loop's next pass: teardown, evaluation, checkpoint, other,
     # startup. Empty until that pass has made a step.
     pause_us: dict[str, int] = {}
+    first_fetch_us: int | None = None  # the part of its startup spent making the first batch
+
+
+class Load(Struct, array_like=True, gc=False):
+    """Sums of the host's readings, in cores, taken while a loop was stepping."""
+
+    readings: int = 0
+    own: float = 0.0  # the training process
+    job: float = 0.0
+    queued: float = 0.0  # the job's threads that waited for a core
+    throttled: float = 0.0  # share of the cgroup's periods
 
 
 class WorkerTotals(Struct):
@@ -127,6 +139,8 @@ class LoopState(Struct):
     batch_bytes: int | None = None
     feeds: int = 0  # the loop whose steps read this loader beside their own
     gc: dict[int, Line] = {}  # by site of gc.collect(); 0 for automatic collections
+    fed_us: int = 0  # how long the loop that it feeds has waited for it
+    load: Load = field(default_factory=Load)
 
     @property
     def kind(self) -> Kind:
@@ -166,6 +180,10 @@ class Stall(Struct):
     usual_us: int = 0  # the longest step or pause that the rank had finished before it
     stack: list[int] = []
     worker_stack: list[int] = []
+    train_steps: int = 0
+    loop: int = 0  # whose pass was under way
+    midway: bool = False  # that pass had made a step
+    computing: bool = False  # whoever was awaited was last seen using the CPU
 
 
 class Death(Struct):
@@ -197,10 +215,12 @@ class RankState(Struct):
     driver: entries.DriverReading | None = None
     throttled_us: dict[str, int] = {}  # by reason
     driver_at_us: int = 0
-    # "rss", "private", "open_files", "workers_private", "device_allocated", "driver_utilization"
+    # "rss", "private", "anonymous", "open_files", "workers_private", "device_allocated",
+    # "driver_utilization"
     series: dict[str, Series] = {}
     first_step_us: int | None = None  # when it ended
     ended: entries.RankEnded | None = None
+    clock_lost_us: int = 0  # throttled time, weighted by how far the clock was below its maximum
 
     @property
     def wall_us(self) -> int:

@@ -63,6 +63,7 @@ def add_stretch(rank: RankState, stretch: Stretch, now_us: int) -> None:
                 _add_to_loop(rank, loop_of(rank, one.loop), one.id, [span], on_device)
             elif one.loop != loop.id and span.phase == phases.DATA:
                 loop_of(rank, one.loop).feeds = loop.id
+                loop_of(rank, one.loop).fed_us += span.cost_us
 
     if rank.steps:
         own_us = sum(span.host_us for span in stretch.spans if span.phase != phases.IDLE)
@@ -198,7 +199,7 @@ def _add_step(
     loop.step_times.add(cost_us)
     _add_to_history(loop, stretch, cost_us, on_device)
     if len(loop.slowest) < KEPT_SLOWEST or cost_us > loop.slowest[-1].cost_us:
-        loop.slowest.append(SlowStep(cost_us, loop.steps, stretch.start_us, now_us))
+        loop.slowest.append(SlowStep(cost_us, loop.steps, stretch.start_us, now_us, rank.steps))
         loop.slowest = sorted(loop.slowest, key=lambda step: -step.cost_us)[:KEPT_SLOWEST]
 
 
