@@ -1,0 +1,39 @@
+"""Which ways of starting workers may be tried without running the user's script again."""
+
+from __future__ import annotations
+
+import ast
+import multiprocessing
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+
+def start_methods(own: str, reimport_is_safe: bool) -> list[str]:
+    """The loader's own first, then any that may be quicker."""
+    if own == "fork" or not reimport_is_safe:
+        return ["fork"]
+    # On macOS the system's libraries are not safe in a forked process.
+    others = ["forkserver"] if sys.platform == "darwin" else ["fork", "forkserver"]
+    available = multiprocessing.get_all_start_methods()
+    return [own, *(method for method in others if method != own and method in available)]
+
+
+def reimport_is_safe() -> bool:
+    """A worker that is not forked imports the main module, and so runs all that is unguarded."""
+    main = vars(sys.modules["__main__"])
+    path = main.get("__file__")
+    if path is None or getattr(main.get("__spec__"), "name", "").endswith("__main__"):
+        return True  # a notebook or a package's entry point, which workers do not import
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    lines = [line for frame, line in traceback.walk_stack(innermost) if frame.f_globals is main]
+    with suppress(OSError, SyntaxError, ValueError):
+        return bool(lines) and any(
+            isinstance(node, ast.If)
+            and "__name__" in ast.unparse(node.test)
+            and node.lineno <= lines[-1] <= (node.end_lineno or 0)
+            for node in ast.walk(ast.parse(Path(path).read_bytes()))
+        )
+    return False

@@ -1,0 +1,164 @@
+"""``steptop tune``"""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+
+import click
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+from steptop.analysis.units import plain
+from steptop.launch import LaunchError, signals
+from steptop.launch.job import script_job
+from steptop.tuning import text
+from steptop.tuning.results import DEFAULT_EPOCHS, Request, Trial, Tuning
+from steptop.tuning.supervisor import HeldScript
+from steptop_tui.cli.errors import Failure
+
+NOTICE = (
+    "steptop: {script} is started once, held after its first steps, and ended before its first "
+    "pass is over. What it does up to then, it really does. Ctrl+C keeps the rows so far."
+)
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+OUTPUT_LINES = 30
+
+
+class Counts(click.ParamType):
+    name = "list"
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+
+    def convert(
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        words = [word.strip() for word in value.split(",")]
+        if not all(word.isdecimal() and self._least <= int(word) < 2**31 for word in words):
+            option = param.opts[0] if param else "a list"
+            raise Failure(f"{option} takes whole numbers from {self._least} up, not {value!r}")
+        return tuple(dict.fromkeys(map(int, words)))
+
+
+@click.command("tune", context_settings={"allow_interspersed_args": False})
+@click.option("--workers", type=Counts(0), metavar="0,2,4", help="Try these, and do not search.")
+@click.option(
+    "--batch-sizes",
+    type=Counts(1),
+    metavar="16,32",
+    help="Try these too. Batch size changes what a model learns.",
+)
+@click.option(
+    "--epochs",
+    type=click.IntRange(1, 10**9),
+    default=DEFAULT_EPOCHS,
+    metavar="N",
+    help=f"How often the real job uses the loader ({DEFAULT_EPOCHS} unless given).",
+)
+@click.option(
+    "--skip",
+    type=click.IntRange(0, 10**9),
+    default=0,
+    metavar="N",
+    help="Let the script's first N passes go by, and tune the next.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="A trial that gives no batch for this long has hung.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Everything, for programs.")
+@click.argument("script", metavar="SCRIPT.py", type=click.Path(readable=False))
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def command(
+    workers: tuple[int, ...] | None,
+    batch_sizes: tuple[int, ...] | None,
+    epochs: int,
+    skip: int,
+    timeout: float | None,
+    as_json: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Measure which DataLoader settings make a script fastest.
+
+    The script is started once, unchanged. After its first steps it is held while copies of its
+    loader are tried at the pace of its model, and then it is ended.
+
+    \b
+    Examples:
+      steptop tune train.py --lr 0.1
+      steptop tune --workers 0,2,4 --batch-sizes 16,32 train.py
+      steptop tune --epochs 90 --json train.py
+    """
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise Failure(f"--timeout takes a number of seconds above 0, not {timeout}")
+    try:
+        script_job(script, arguments)
+    except LaunchError as error:
+        raise Failure(str(error)) from None
+    click.echo(NOTICE.format(script=plain(script)), err=True)
+    tuning = Tuning(Request(workers or (), batch_sizes or (), epochs, timeout, skip))
+    stopped_by = _follow(tuning, [script, *arguments])
+    if tuning.trials and as_json:
+        click.echo(json.dumps(tuning.as_dict(), indent=2, allow_nan=False))
+    elif tuning.trials:
+        width = shutil.get_terminal_size().columns
+        click.echo(err=True)
+        click.echo(text.summary(tuning, width=width, encoding=sys.stdout.encoding))
+    if stopped_by:
+        sys.exit(128 + stopped_by)
+    if tuning.best is None:
+        raise Failure((tuning.ended and tuning.ended.error) or "no trial succeeded")
+    if tuning.ended and tuning.ended.error:
+        click.echo(f"steptop: {plain(tuning.ended.error)}", err=True)
+
+
+def _follow(tuning: Tuning, argv: Sequence[str]) -> int | None:
+    """Returns the signal that cut it short, if one did."""
+    received: list[int] = []
+    signals.handle(STOPPING, received.append)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=False)
+    doing = TextColumn(
+        "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+    )
+    progress = Progress(
+        SpinnerColumn("line"),
+        TimeElapsedColumn(),
+        doing,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        expand=True,
+        disable=not console.is_terminal,
+    )
+    task = progress.add_task("", total=None)
+    with closing(HeldScript(argv, tuning.request)) as script:
+        with progress:
+            for event in script.events():
+                if received:
+                    break
+                if event:
+                    tuning.take(event)
+                if isinstance(event, Trial) and tuning.subject:
+                    console.print(f"  {text.progress(event, tuning.subject)}", soft_wrap=True)
+                progress.update(task, description=_doing(tuning, script), refresh=True)
+        if tuning.ended and tuning.ended.script_failed:
+            for line in script.output_tail().splitlines()[-OUTPUT_LINES:]:
+                click.echo(plain(line), err=True)
+    return received[0] if received else None
+
+
+def _doing(tuning: Tuning, script: HeldScript) -> str:
+    if not tuning.subject:
+        said = script.output_tail().strip().splitlines()[-1:]
+        return plain(": ".join(["waiting for the first steps", *said]))
+    return f"trying {text.label(tuning.trying.settings, tuning.subject)}" if tuning.trying else ""
