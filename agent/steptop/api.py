@@ -1,0 +1,201 @@
+"""``steptop.watch()``: a run that a script or a notebook starts by itself."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from steptop import session
+from steptop.launch import cluster, notebook, start
+from steptop.launch.job import exception_ending, export_run
+from steptop.launch.link import Link, say, write_error
+
+if TYPE_CHECKING:
+    from steptop.wire.control import Message
+
+_current: Run | None = None  # the one that this process has started and not yet stopped
+
+
+def watch(
+    name: str | None = None, record: str | os.PathLike[str] | None = None, *, quiet: bool = False
+) -> Run:
+    """Watches this process's training from now on; ``steptop attach`` shows it live.
+
+    Alerts and a summary go to standard error, unless ``quiet``. Under ``steptop run`` it joins
+    that run. A second call ends the first run, unless that one's ``with`` block is still open.
+    Raises ``ValueError`` for a bad name, recording path or setting.
+    """
+    if session.in_worker():
+        return Run(None)
+    if _current and not _current._entered:
+        _current.stop()
+    import_module("torch")  # under `steptop run`, that starts the agent
+    if link := start.surrounding_run():
+        return _join(link, record)
+    request = start.Request(
+        name=_own_name() if name is None else name,
+        command=[] if notebook.shell() else sys.orig_argv,
+        record=None if record is None else Path(record),
+        placement=cluster.here(),
+    )
+    link = start.try_to_open_run(request, say)
+    return _OwnRun(link, request.placement, quiet) if link else Run(None)
+
+
+class Run:
+    """A run that is being watched. As a context manager, it stops when its block ends."""
+
+    def __init__(self, link: Link | None) -> None:
+        self._link = link
+        self._pid = os.getpid()
+        self._entered = self._stopped = False
+        self._final: Message | None = None
+
+    @property
+    def id(self) -> str | None:
+        """What ``steptop attach`` and ``steptop report`` take. None if nothing is watched."""
+        return self._link.run.id if self._link else None
+
+    @property
+    def recording(self) -> Path | None:
+        return self._link.run.recording if self._link and self._link.is_recorded else None
+
+    def stop(self) -> None:
+        """Completes the recording and removes every patch. A run that was joined goes on."""
+        self._stop({"status": "finished"})
+
+    def report(self) -> dict[str, Any]:
+        """What ``steptop report --json`` prints: up to now, or up to ``stop``."""
+        if found := self._account().get("report"):
+            return dict(found)
+        from steptop.analysis.report import report
+
+        return report(self._recorded_hosts())
+
+    def summary(self) -> str:
+        """What ``steptop report`` prints."""
+        if found := self._account().get("summary"):
+            return str(found)
+        from steptop.analysis.text import summary
+
+        return summary(self._recorded_hosts())
+
+    def __enter__(self) -> Run:
+        self._entered = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._stop(exception_ending(error))
+
+    def __repr__(self) -> str:
+        if self._link is None:
+            return "<steptop.Run: nothing is watched>"
+        then = "report" if self._stopped else "attach"
+        return f"<steptop.Run {self._link.run.name!r}: see `steptop {then} {self.id}`>"
+
+    def _stop(self, ending: dict[str, object]) -> None:
+        if not self._stopped and self._link and self._pid == os.getpid():
+            self._final, self._stopped = self._account(), True
+            self._link.close()
+
+    def _account(self) -> Message:
+        if self._stopped or self._link is None or self._pid != os.getpid():
+            return self._final or {}
+        return self._link.ask(_after(session.flush)) or {}
+
+    def _recorded_hosts(self) -> list[Any]:
+        """With the collector gone, the recording is all there is."""
+        from steptop.analysis.replay import load_state
+        from steptop.wire.recording import RecordingError
+
+        try:
+            return [load_state(self.recording)] if self.recording else []
+        except RecordingError:
+            return []
+
+
+class _OwnRun(Run):
+    def __init__(self, link: Link, placement: cluster.Placement, quiet: bool) -> None:
+        global _current
+        super().__init__(link)
+        self._quiet = quiet
+        link.join(self._pid, placement)
+        link.listen((lambda _text: None) if quiet else say, ring=not quiet)
+        # Through the environment, the ranks that this process starts find the run.
+        self._restore_environment = export_run(link.locator)
+        session.start(link.run.folder, link.run.collector_pid, tell_loss=False)
+        self._cells = notebook.follow_cells(session.idle, None if quiet else self._account)
+        atexit.register(self._stop_at_exit)
+        _current = self
+
+    def _stop(self, ending: dict[str, object]) -> None:
+        global _current
+        link = self._link
+        if self._stopped or link is None or self._pid != os.getpid():
+            return
+        self._stopped, _current = True, None
+        atexit.unregister(self._stop_at_exit)
+        self._restore_environment()
+        link.wait_until_ready()
+        link.send("leave", **ending, report=True, since_ns=_after(session.stop))
+        self._final = link.wait_until_done(say)
+        if self._cells:
+            self._cells.close(self._final)
+        elif not self._quiet:
+            write_error(link.last_words())
+
+    def _stop_at_exit(self) -> None:
+        # At a prompt, the last exception is one that the user has long got over.
+        interactive = hasattr(sys, "ps1") or self._cells is not None
+        self._stop(exception_ending(None if interactive else getattr(sys, "last_value", None)))
+
+
+def _join(link: Link, record: str | os.PathLike[str] | None) -> Run:
+    if record is not None and not _is_recorded_to(link, Path(record)):
+        say(f"watch() has joined a run that is recorded to {link.run.recording}, not to {record}")
+    link.send("ask")  # or the collector would wait for us to join as a member
+    link.listen(lambda _text: None)
+    if not session.active():
+        session.start(link.run.folder, link.run.collector_pid, tell_loss=False)
+    return Run(link)
+
+
+def _is_recorded_to(link: Link, wanted: Path) -> bool:
+    """Or to a numbered name beside it, which a rank's parent has already told the user of."""
+    path, wanted = link.run.recording, Path(os.path.abspath(wanted.expanduser()))
+    return path == wanted or path.with_stem(path.stem.rpartition("-")[0] or "-") == wanted
+
+
+def _after(send: Callable[[], object]) -> int:
+    """Has the agent send what it holds. The collector is to wait for a flush after that moment."""
+    since_ns = time.perf_counter_ns()
+    return since_ns if send() else 0
+
+
+def _own_name() -> str:
+    if notebook.shell():
+        return notebook.name()
+    script = os.path.basename(sys.argv[0]) if sys.argv else ""
+    return script if script and not script.startswith("-") else "python"
+
+
+def _forget_in_child() -> None:
+    global _current
+    if _current and _current._link:
+        _current._link.disown()
+    _current = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

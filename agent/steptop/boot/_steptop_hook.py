@@ -1,0 +1,104 @@
+"""Starts the agent once ``import torch`` has finished. Until then it imports next to nothing.
+
+It runs in any Python from 3.7 on, with or without steptop, so it repeats a little of ``wire``.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+def install() -> None:
+    pid, _, folder = os.environ.get("STEPTOP_RUN", "").partition(":")
+    if folder:
+        finder = TorchFinder(folder, int(pid))
+        if "torch" in sys.modules:  # a .pth file has imported it
+            finder.start_agent()
+        else:
+            sys.meta_path.insert(0, finder)
+
+
+class TorchFinder:
+    """Lets the usual finders find torch, and follows the usual loader."""
+
+    def __init__(self, folder: str, collector_pid: int) -> None:
+        self._folder = folder
+        self._collector_pid = collector_pid
+        self._began_ns = time.perf_counter_ns()
+        self._finding = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._finding:
+            return None
+        self._finding = True  # another hook of this kind may ask all finders in turn too
+        try:
+            finders = [one for one in sys.meta_path if hasattr(one, "find_spec")]
+            spec = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
+        finally:
+            self._finding = False
+        if spec and hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__"):
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        # Finding is not importing: libraries call find_spec to see whether torch is installed.
+        load = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == "torch" and self in sys.meta_path:
+                vars(loader).pop("exec_module", None)
+                sys.meta_path.remove(self)
+                self.start_agent()
+
+        loader.exec_module = exec_module
+
+    def start_agent(self) -> None:
+        try:
+            os.kill(self._collector_pid, 0)
+        except OSError:
+            return  # this process has outlived the run
+        try:
+            from pathlib import Path
+
+            from steptop import session
+
+            folder = Path(self._folder)
+            session.start(folder, self._collector_pid, tell_loss=False, began_ns=self._began_ns)
+        except Exception as error:
+            self._tell(_explain(error))
+
+    def _tell(self, text: str) -> None:
+        """Through the collector, which says it once, and not on this process's own streams."""
+        try:
+            import json
+            import socket
+
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(1)
+                connection.connect(os.path.join(self._folder, "control"))
+                connection.sendall(json.dumps({"kind": "notice", "text": text}).encode() + b"\n")
+        except Exception:
+            pass
+
+
+def _explain(error: Exception) -> str:
+    if sys.hexversion < 0x030A0000:
+        return f"{sys.executable} is not watched: steptop needs Python 3.10 or later"
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"{sys.executable} is not watched, because it lacks {error.name}; "
+            "install steptop in that environment too"
+        )
+    return f"{sys.executable} is not watched: {type(error).__name__}: {error}"

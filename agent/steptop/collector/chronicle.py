@@ -1,0 +1,151 @@
+"""Makes a run's ticks: gathers entries, folds them, raises alerts and records them."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from steptop.analysis.fold import fold
+from steptop.analysis.report import report
+from steptop.analysis.state import JobState
+from steptop.analysis.text import summary
+from steptop.collector import alerts
+from steptop.collector.members import Members
+from steptop.collector.output import OutputFollower
+from steptop.collector.sensors import Sensors
+from steptop.timeline.assembler import Assembler
+from steptop.version import __version__
+from steptop.wire import control
+from steptop.wire.entries import Entry, Notice, RunInfo, Settings, Tick
+from steptop.wire.recording import Writer
+
+MAX_NOTICES = 200
+
+
+class Chronicle:
+    """A part that raises costs its own share of one tick, and the user hears of it once."""
+
+    def __init__(self, plan: control.Plan, tell: Callable[[str, bool], None]) -> None:
+        self.state = JobState()
+        self.assembler = Assembler(plan.origin_ns, Path(plan.folder))
+        self._origin_ns = plan.origin_ns
+        self._tell = tell
+        self._settings = msgspec.convert(plan.settings, Settings)
+        self._writer = Writer(plan.recording_fd)
+        self._sensors = Sensors()
+        self._alerts = alerts.Alerts()
+        self._output = None if plan.output_fd is None else OutputFollower(plan.output_fd)
+        self._pending: list[Entry] = [_run_info(plan, self._settings)]
+        self._told: set[str] = set()
+        self._failed: set[str] = set()
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
+    def notice(self, text: str) -> None:
+        if text not in self._told and len(self._told) < MAX_NOTICES:
+            self._pending.append(Notice(text))
+
+    @contextmanager
+    def guarding(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if part not in self._failed:
+                self._failed.add(part)
+                self.notice(f"An error in steptop's {part} ({error!r}); training is not affected.")
+
+    def tick(self, now_ns: int) -> Tick:
+        entries = self._gather(now_ns, last=False)
+        with self.guarding("sensors"):
+            entries += self._sensors.poll(self.state)
+        return self._record(self._fold(now_ns, entries), last=False)
+
+    def last_tick(self, now_ns: int, members: Members) -> Tick:
+        tick = self._fold(now_ns, self._gather(now_ns, last=True))
+        self._add(tick, members.ending(self.state.ranks.values()))
+        return self._record(tick, last=True)
+
+    def flush(self) -> None:
+        with self.guarding("recorder"):
+            self._writer.flush()
+
+    def close(self) -> None:
+        self._sensors.close()
+        with self.guarding("recorder"):
+            self._writer.close()
+        if trouble := self._writer.take_notice():
+            self._tell(trouble, False)
+
+    def account(self, with_report: bool) -> dict[str, object]:
+        """For whoever ends the run or asks about it."""
+        steps = sum(rank.steps for rank in self.state.ranks.values())
+        fields: dict[str, object] = {"steps": steps, "output": self.state.output}
+        try:
+            fields["summary"] = summary([self.state])
+            fields["report"] = report([self.state]) if with_report else None
+        except Exception as error:
+            fields["summary"] = f"steptop: an error in steptop's report ({error!r})"
+        return fields
+
+    def _gather(self, now_ns: int, *, last: bool) -> list[Entry]:
+        if trouble := self._writer.take_notice():
+            self.notice(trouble)
+        entries, self._pending = self._pending, []
+        with self.guarding("timeline"):
+            entries += self.assembler.finish(now_ns) if last else self.assembler.collect(now_ns)
+        if self._output:
+            with self.guarding("reading of the job's output"):
+                entries += self._output.read(self._run_us(now_ns), last=last)
+        return entries
+
+    def _fold(self, now_ns: int, entries: list[Entry]) -> Tick:
+        tick = Tick(self.state.seq + 1, self._run_us(now_ns), entries)
+        with self.guarding("statistics"):
+            fold(self.state, tick)
+        for text in [entry.text for entry in entries if type(entry) is Notice]:
+            if text not in self._told and len(self._told) < MAX_NOTICES:
+                self._told.add(text)
+                self._tell(text, False)
+        return tick
+
+    def _record(self, tick: Tick, *, last: bool) -> Tick:
+        with self.guarding("rules"):
+            several = any(rank.info.world_size > 1 for rank in self.state.ranks.values())
+            for finding in self._alerts.check(self.state, now=last):
+                self._add(tick, alerts.entry(finding, tick.at_us))
+                if finding.severity != "info":
+                    bell = self._settings.bell and finding.severity == "critical"
+                    self._tell(alerts.line(finding, name_rank=several), bell)
+        with self.guarding("recorder"):
+            self._writer.append(tick, self.state)
+        return tick
+
+    def _add(self, tick: Tick, entry: Entry) -> None:
+        tick.entries.append(entry)
+        fold(self.state, Tick(tick.seq, tick.at_us, [entry]))
+
+    def _run_us(self, now_ns: int) -> int:
+        return (now_ns - self._origin_ns) // 1000
+
+
+def _run_info(plan: control.Plan, settings: Settings) -> RunInfo:
+    return RunInfo(
+        id=plan.id,
+        name=plan.name,
+        command=plan.command,
+        host=socket.gethostname(),
+        cwd=plan.cwd,
+        started_at=plan.started_at,
+        version=__version__,
+        platform=sys.platform,
+        job_id=plan.job_id,
+        output_captured=plan.output_fd is not None,
+        settings=settings,
+    )

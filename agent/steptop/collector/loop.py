@@ -1,0 +1,154 @@
+"""The collector's one loop: listens, ticks four times a second, and ends when the job has gone."""
+
+from __future__ import annotations
+
+import shlex
+import socket
+import time
+
+import zmq
+
+from steptop.collector import retention
+from steptop.collector.chronicle import Chronicle
+from steptop.collector.desk import Desk
+from steptop.collector.members import Members
+from steptop.collector.sockets import Sockets
+from steptop.wire import addresses, control
+from steptop.wire.entries import Tick
+
+TICK_S = 0.25
+# Messages that were sent before a goodbye or a leave may still be on their way through ZeroMQ.
+SETTLE_S = 0.04
+STRAGGLER_WAIT_S = 1.0  # for ranks to follow a launcher that has ended
+STOPPED_S = 1.0
+CATCH_UP_S = 0.5
+
+
+class Collector:
+    def __init__(self, plan: control.Plan) -> None:
+        self._members = Members()
+        self._desk = Desk(socket.socket(fileno=plan.listener_fd), self._members)
+        self._chronicle = Chronicle(plan, self._desk.tell)
+        self._sockets = Sockets(plan, self._chronicle.state)
+        self._tick_at = self._ticked_at = self._heard_at = time.monotonic()
+        self._deserted_at: float | None = None  # since when no member has been running
+        self._terminating = self._continued = False
+
+    def terminate(self) -> None:
+        """SIGKILL may follow, so from now on each tick goes to the disk at once."""
+        self._terminating = True
+
+    def resume(self) -> None:
+        self._continued = True
+
+    def run(self) -> None:
+        try:
+            self._sockets.bind()
+        except (OSError, zmq.ZMQError):
+            self._restore_folder()
+        while True:
+            self._listen()
+            if self._continued:
+                self._catch_up()
+            if time.monotonic() >= self._tick_at:
+                self._tick()
+                if self._is_over():
+                    break
+        self._finish()
+
+    def _listen(self) -> None:
+        agents, viewers = self._sockets.agents, self._sockets.viewers
+        poller = zmq.Poller()
+        poller.register(agents, zmq.POLLIN)
+        if viewers:
+            poller.register(viewers.socket, zmq.POLLIN)
+        for descriptor, writing in self._desk.descriptors().items():
+            poller.register(descriptor, zmq.POLLIN | zmq.POLLOUT * writing)
+        ready = dict(poller.poll(int(max(self._tick_at - time.monotonic(), 0) * 1000) + 1))
+
+        assembler = self._chronicle.assembler
+        if agents in ready:
+            with self._chronicle.guarding("timeline"):
+                for message in self._sockets.messages():
+                    assembler.receive(message)
+            self._heard_at = time.monotonic()
+        if viewers and viewers.socket in ready:
+            with self._chronicle.guarding("service to viewers"):
+                if viewers.serve():
+                    assembler.request_stacks()
+        if self._desk.serve(ready, time.monotonic()) or assembler.urgent:
+            self._tick_soon()
+        while self._desk.notices:
+            self._chronicle.notice(self._desk.notices.pop(0))
+
+    def _tick_soon(self) -> None:
+        self._tick_at = min(self._tick_at, time.monotonic() + SETTLE_S)
+
+    def _catch_up(self) -> None:
+        """After being stopped, hear the ranks first: their old pulses would pass for a hang."""
+        self._continued = False
+        now = time.monotonic()
+        if now - self._tick_at >= STOPPED_S:
+            self._chronicle.notice("The collector was stopped for a while; training went on.")
+            self._tick_at = now + CATCH_UP_S
+
+    def _tick(self) -> None:
+        self._ticked_at = now = time.monotonic()
+        self._tick_at = max(self._tick_at + TICK_S, now + TICK_S / 2)
+        if not self._sockets.are_reachable:
+            self._restore_folder()
+        self._publish(self._chronicle.tick(time.perf_counter_ns()))
+        if self._terminating:
+            self._chronicle.flush()
+
+    def _publish(self, tick: Tick) -> None:
+        if self._sockets.viewers:
+            with self._chronicle.guarding("service to viewers"):
+                self._sockets.viewers.publish(tick)
+
+    def _is_over(self) -> bool:
+        """Also answers those who wait, if it is not."""
+        now, assembler = time.monotonic(), self._chronicle.assembler
+        self._members.check(now)
+        goes_on = self._members.any_running() or self._members.awaits_restart()
+        if goes_on or self._desk.expects_member(now):
+            self._deserted_at = None
+        else:
+            self._deserted_at = self._deserted_at or now
+            if now - self._deserted_at < STRAGGLER_WAIT_S:
+                awaited = self._desk.awaits_flush(assembler.flushed_ns, now) or assembler.pids()
+                if not awaited and self._ticked_at - self._heard_at >= SETTLE_S / 2:
+                    return True
+                self._tick_soon()
+            elif assembler.pids():
+                goes_on = True
+                self._chronicle.notice(
+                    "The command has ended, but training goes on. "
+                    f"To watch it: steptop attach {shlex.quote(self._sockets.run.id)}"
+                )
+                if self._chronicle.has_pending:
+                    return False
+            else:
+                return True
+        self._desk.answer(self._chronicle.account, assembler.flushed_ns, now, leavers=goes_on)
+        return False
+
+    def _restore_folder(self) -> None:
+        run = self._sockets.run
+        try:
+            self._desk.listen_on(self._sockets.restore())
+        except (OSError, zmq.ZMQError):
+            outcome = "cannot be made again, so new ranks and viewers cannot connect"
+        else:
+            outcome = "has been made again; the figures of present workers may be missing"
+            retention.remember(run.id, run.folder, run.recording)
+        self._chronicle.notice(f"The socket directory {run.folder} was removed, and {outcome}.")
+
+    def _finish(self) -> None:
+        self._desk.stop_listening()
+        self._publish(self._chronicle.last_tick(time.perf_counter_ns(), self._members))
+        self._chronicle.close()
+        with self._chronicle.guarding("service to viewers"):
+            self._sockets.close()
+        addresses.remove_folder(self._sockets.run.folder)
+        self._desk.close(self._chronicle.account)

@@ -1,0 +1,40 @@
+"""The collector process. ``launch.start`` starts it, with its plan in the environment."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+
+from steptop.collector import retention
+from steptop.collector.loop import Collector
+from steptop.wire import addresses, control
+
+
+def main() -> None:
+    plan = control.Plan(**json.loads(os.environ.pop(control.PLAN_VARIABLE)))
+    os.umask(0o077)
+    try:
+        collector = Collector(plan)
+        # A scheduler may signal every process of a job, whose end is still to be recorded.
+        for number in control.HELD_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: collector.terminate())
+        signal.signal(signal.SIGCONT, lambda *_: collector.resume())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, control.HELD_SIGNALS)
+        # In a thread, because the data directory may lie on a slow or stalled disk.
+        tidying = threading.Thread(target=_tidy, args=(plan,), daemon=True)
+        tidying.start()
+        collector.run()
+        tidying.join(0.5)
+    finally:
+        addresses.remove_folder(Path(plan.folder))
+    os._exit(0)  # sooner than an orderly exit, and a sensor's thread may be stuck in a driver
+
+
+def _tidy(plan: control.Plan) -> None:
+    retention.remember(plan.id, Path(plan.folder), Path(plan.recording))
+    retention.prune(plan.max_recordings_bytes)
+    addresses.remove_stale_folders()

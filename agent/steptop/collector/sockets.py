@@ -1,0 +1,71 @@
+"""The collector's ZeroMQ sockets, and the folder that they lie in."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+
+from steptop.analysis.state import JobState
+from steptop.collector.viewers import ViewerServer
+from steptop.wire import addresses, control
+from steptop.wire.messages import MAX_MESSAGE_BYTES
+
+QUEUED_MESSAGES = 64  # for each agent; beyond it, the agent's own bounded buffer takes over
+MESSAGES_AT_ONCE = 256
+
+
+class Sockets:
+    def __init__(self, plan: control.Plan, state: JobState) -> None:
+        self.run = plan.live_run(os.getpid())
+        self._lock = plan.lock_fd
+        self._state = state
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.agents = self._context.socket(zmq.PULL)
+        self.agents.linger = 0
+        self.agents.maxmsgsize = MAX_MESSAGE_BYTES
+        self.agents.rcvhwm = QUEUED_MESSAGES
+        self.viewers: ViewerServer | None = None
+
+    @property
+    def are_reachable(self) -> bool:
+        return self.viewers is not None and os.path.exists(addresses.control_path(self.run.folder))
+
+    def bind(self) -> None:
+        """Raises ``OSError`` or ``zmq.ZMQError``. Agents that are connected stay so."""
+        self.agents.bind(addresses.agent_address(self.run.folder))
+        self._close_viewers()
+        self.viewers = ViewerServer(self._context, self.run.folder, self._state)
+
+    def restore(self) -> socket.socket:
+        """After the folder was removed. Returns the new control socket; raises as ``bind``."""
+        folder = self.run.folder
+        if addresses.RUN_ID.fullmatch(folder.name):
+            addresses.make_private(folder.parent)
+        if not addresses.is_claimed(folder):
+            replaced, self._lock = self._lock, addresses.claim(folder)
+            os.close(replaced)
+        self.bind()
+        addresses.announce(self.run)
+        Path(addresses.control_path(folder)).unlink(missing_ok=True)
+        return control.listen(folder)
+
+    def messages(self) -> Iterator[bytes]:
+        for _ in range(MESSAGES_AT_ONCE):
+            try:
+                yield self.agents.recv(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+
+    def close(self) -> None:
+        self._close_viewers()
+        self.agents.close()
+        self._context.term()
+
+    def _close_viewers(self) -> None:
+        viewers, self.viewers = self.viewers, None
+        if viewers:
+            viewers.close()

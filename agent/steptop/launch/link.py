@@ -1,0 +1,180 @@
+"""A connection to a run's collector. No call here raises, or waits without limit, if it fails."""
+
+from __future__ import annotations
+
+import os
+import queue
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from steptop.analysis.units import plain
+from steptop.launch.cluster import Placement
+from steptop.wire import addresses, control
+
+START_TIMEOUT_S = 20.0
+REPLY_TIMEOUT_S = 20.0
+EXIT_TIMEOUT_S = 2.0
+
+Tell = Callable[[str], None]
+
+
+def say(text: str) -> None:
+    """One line of steptop's own on standard error, which may have been closed."""
+    write_error(f"steptop: {plain(text)}\n")
+
+
+def write_error(text: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+class Link:
+    def __init__(
+        self,
+        run: addresses.LiveRun,
+        connection: socket.socket,
+        collector: subprocess.Popen[bytes] | None = None,
+    ) -> None:
+        self.run = run
+        self.done: control.Message | None = None
+        self._connection = connection
+        self._collector = collector  # if this process started it
+        self._answers: queue.SimpleQueue[control.Message | None] = queue.SimpleQueue()
+        self._ready = threading.Event()
+        self._over = threading.Event()
+        self._closing = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self._over.is_set() and self.done is None
+
+    @property
+    def is_recorded(self) -> bool:
+        return str(self.run.recording) != os.devnull
+
+    @property
+    def locator(self) -> str:
+        """The value of the variable by which the job's processes find the run."""
+        return f"{self.run.collector_pid}:{self.run.folder}"
+
+    def send(self, kind: str, **fields: object) -> None:
+        # A script may have restored SIGPIPE's default, which would end it here.
+        flags = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
+        with suppress(OSError):
+            self._connection.send(control.encode(kind, **fields), flags)
+
+    def join(self, pid: int, placement: Placement) -> None:
+        self.send("join", pid=pid, launcher_pid=placement.launcher_pid, attempt=placement.attempt)
+
+    def listen(self, tell: Tell, ring: bool = False) -> None:
+        """Passes on the collector's alerts and notices, and its loss, from a thread."""
+        threading.Thread(target=self._read, args=(tell, ring), name="steptop", daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        self._wake()
+        self._ready.wait(START_TIMEOUT_S)
+
+    def ask(self, since_ns: int) -> control.Message | None:
+        """The present summary and report, if the collector answers."""
+        if not self._over.is_set():
+            self._wake()
+            question = time.perf_counter_ns()  # tells its answer from a late one to an earlier
+            self.send("ask", id=question, since_ns=since_ns)
+            deadline = time.monotonic() + REPLY_TIMEOUT_S
+            with suppress(queue.Empty):
+                while answer := self._answers.get(timeout=max(deadline - time.monotonic(), 0)):
+                    if answer.get("id") == question:
+                        return answer
+        return self.done
+
+    def wait_until_done(self, tell: Tell) -> control.Message | None:
+        """After leaving: the collector's last word, which comes once the recording is complete."""
+        self._wake()
+        if not self._over.wait(REPLY_TIMEOUT_S):
+            tell("the collector does not answer, so the recording may be incomplete")
+        elif self._collector and (self.done is None or self.done.get("last")):
+            with suppress(subprocess.TimeoutExpired):
+                self._collector.wait(EXIT_TIMEOUT_S)
+        self.close()
+        self.remove_leftovers()
+        return self.done
+
+    def last_words(self) -> str:
+        """The summary and where to find more, or nothing if another member is to print them."""
+        if self.done and not self.done.get("last"):
+            return ""
+        words = f"\n{self.done.get('summary', '').rstrip()}\n\n" if self.done else ""
+        if self.is_recorded:
+            path = plain(shlex.quote(str(self.run.recording)))
+            words += f"steptop: to see it again: steptop replay {path}\n"
+        return words
+
+    def close(self) -> None:
+        self._closing = True
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the connection and leave it open for the parent."""
+        with suppress(OSError):
+            os.close(self._connection.detach())
+        self._over.set()
+
+    def abandon(self) -> None:
+        """The job could not be started: leave no trace of the run."""
+        self.close()
+        if self._collector:
+            self._collector.kill()
+            self._collector.wait()
+            addresses.remove_folder(self.run.folder)
+            if self.is_recorded:
+                self.run.recording.unlink(missing_ok=True)
+
+    def remove_leftovers(self) -> None:
+        """Once the job has ended: a killed collector could not remove its folder."""
+        if self.done is None and not addresses.is_claimed(self.run.folder):
+            addresses.remove_folder(self.run.folder)
+
+    def _wake(self) -> None:
+        """A stopped collector could neither answer nor finish the recording."""
+        if not self._over.is_set():
+            with suppress(OSError):
+                os.kill(self.run.collector_pid, signal.SIGCONT)
+
+    def _read(self, tell: Tell, ring: bool) -> None:
+        pending = b""
+        with suppress(OSError):
+            while self.done is None and (data := self._connection.recv(1 << 16)):
+                *lines, pending = (pending + data).split(b"\n")
+                for message in filter(None, map(control.decode, lines)):
+                    self._handle(message, tell, ring)
+        if self.done is None and not self._closing:
+            tell("the collector has gone: the job goes on unwatched, and its recording ends here")
+            if self._collector:  # reaped, so that the agents see that it has gone
+                with suppress(subprocess.TimeoutExpired):
+                    self._collector.wait(EXIT_TIMEOUT_S)
+        self._over.set()
+        self._ready.set()
+        self._answers.put(None)
+
+    def _handle(self, message: control.Message, tell: Tell, ring: bool) -> None:
+        match message["kind"]:
+            case "ready":
+                self._ready.set()
+            case "tell":
+                tell(str(message.get("text")))
+                if ring and message.get("bell") and os.isatty(2):
+                    write_error("\a")
+            case "answer":
+                self._answers.put(message)
+            case "done":
+                self.done = message

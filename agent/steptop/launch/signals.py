@@ -1,0 +1,97 @@
+"""Passes the signals that ``steptop run`` receives on to its job, each once."""
+
+from __future__ import annotations
+
+import os
+import queue
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+RELAYED = (
+    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
+)  # fmt: skip
+SETTLE_S = 0.05  # for a sender that goes through the job's processes one by one
+
+WITNESS = """
+import os, signal
+while os.read(0, 1):
+    pending = signal.sigpending()
+    os.write(1, bytes([0, *(signal.sigwait([number]) for number in pending)]))
+"""
+
+
+def handle(numbers: Iterable[int], handler: Callable[[int], None]) -> None:
+    """What ``nohup`` or a shell has set to be ignored stays so, for the job inherits that."""
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _frame: handler(received))
+
+
+def exit_like(returncode: int) -> NoReturn:
+    """A shell stops its loop after Ctrl+C only if the command itself died of the signal."""
+    if returncode < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would replace the job's
+        with suppress(OSError, ValueError):
+            signal.signal(-returncode, signal.SIG_DFL)
+        os.kill(os.getpid(), -returncode)
+    sys.exit(128 - returncode if returncode < 0 else returncode)
+
+
+class Relay:
+    """For a job in our own process group, which Ctrl+C and ``killpg`` reach without our help.
+
+    A handler cannot tell whether a signal was sent to the group or to us alone. So an idle
+    process, the witness, sits in the group with these signals blocked: what is pending there
+    has reached the job too.
+    """
+
+    def __init__(self) -> None:
+        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._witness: subprocess.Popen[bytes] | None = None
+        handle(RELAYED, self._received.put)
+
+    def serve(self, job: subprocess.Popen[bytes]) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+        try:
+            with suppress(OSError):
+                self._witness = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-c", WITNESS],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    bufsize=0,
+                )
+            threading.Thread(target=self._relay, args=(job,), daemon=True).start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def close(self) -> None:
+        if self._witness:
+            self._witness.kill()
+            self._witness.wait()
+
+    def _relay(self, job: subprocess.Popen[bytes]) -> None:
+        while True:
+            numbers = [self._received.get()]
+            time.sleep(SETTLE_S)
+            witnessed = self._witnessed()
+            while not self._received.empty():
+                numbers.append(self._received.get())
+            for number in dict.fromkeys(numbers):
+                with suppress(OSError):
+                    if number not in witnessed or os.getpgid(job.pid) != os.getpgrp():
+                        job.send_signal(number)
+
+    def _witnessed(self) -> bytes:
+        if self._witness and self._witness.stdin and self._witness.stdout:
+            with suppress(OSError):
+                self._witness.stdin.write(b"?")
+                return self._witness.stdout.read(256)
+        return b""

@@ -1,0 +1,188 @@
+"""Starts a run's collector, or finds the one that another task of the job has started."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from steptop import config
+from steptop.analysis.units import plain
+from steptop.launch import LaunchError, recordings, secrets
+from steptop.launch.cluster import Placement
+from steptop.launch.link import Link, Tell
+from steptop.wire import addresses, control
+from steptop.wire.entries import Settings
+
+OUTPUT_FILE = "output"
+LOCK_TIMEOUT_S = 10.0
+MAX_NAME = 200
+MAX_COMMAND = 8000  # characters that are recorded
+PACKAGES = Path(__file__).resolve().parents[2]
+# Not `-m`: the collector needs no more than that this very package can be found.
+COLLECTOR = (
+    "import sys; sys.path.append(sys.argv[1]); from steptop.collector.main import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    command: Sequence[str]
+    record: Path | None = None
+    settings: Settings = field(default_factory=config.load_settings)
+    placement: Placement = field(default_factory=Placement)
+    capture_output: bool = False
+
+
+def try_to_open_run(request: Request, tell: Tell) -> Link | None:
+    """Does not wait for the collector. Only bad input raises: the job can do without us."""
+    if not request.name.strip() or len(request.name) > MAX_NAME:
+        raise LaunchError(f"a run's name must have 1 to {MAX_NAME} characters")
+    try:
+        return _open_run(request, tell)
+    except OSError as error:
+        tell(f"the job runs unwatched, because no collector could be started: {error}")
+        return None
+
+
+def _open_run(request: Request, tell: Tell) -> Link:
+    key = request.placement.share_key
+    if key is None:
+        return _start_collector(request, tell)
+    with _one_at_a_time():
+        for run in addresses.live_runs():
+            if run.share_key == key:
+                with suppress(OSError):  # it is just ending
+                    return Link(run, control.connect(run.folder))
+        return _start_collector(request, tell)
+
+
+def surrounding_run() -> Link | None:
+    """The run that a parent of this process belongs to, if it still goes on."""
+    folder = os.environ.get(control.RUN_VARIABLE, "").partition(":")[2]
+    if folder and (run := addresses.read_run(Path(folder))):
+        with suppress(OSError):
+            return Link(run, control.connect(run.folder))
+    return None
+
+
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # then each task gets a collector of its own
+            descriptor = os.open(addresses.runtime_dir(), os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            deadline = time.monotonic() + LOCK_TIMEOUT_S
+            while time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.005)
+        yield
+
+
+def _start_collector(request: Request, tell: Tell) -> Link:
+    run_id, name = addresses.new_run_id(), plain(_valid_unicode(request.name)) or "run"
+    with ExitStack() as handed_over, ExitStack() as undo:
+        recording, recording_fd = recordings.create(request.record, name, run_id, tell)
+        handed_over.callback(os.close, recording_fd)
+        if str(recording) != os.devnull:
+            undo.callback(recording.unlink, missing_ok=True)
+        folder, lock_fd = _claim_folder(run_id, tell)
+        handed_over.callback(os.close, lock_fd)
+        undo.callback(addresses.remove_folder, folder)
+        listener = handed_over.enter_context(control.listen(folder))
+        connection = undo.enter_context(control.connect(folder))
+        output_fd = None
+        if request.capture_output:
+            output_fd = os.open(folder / OUTPUT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            handed_over.callback(os.close, output_fd)
+        plan = control.Plan(
+            id=run_id,
+            name=name,
+            command=_recorded_command(request.command),
+            cwd=_valid_unicode(os.getcwd()),
+            started_at=time.time(),
+            origin_ns=time.perf_counter_ns(),
+            job_id=request.placement.job_id,
+            settings=msgspec.to_builtins(request.settings),
+            max_recordings_bytes=config.max_recordings_bytes(),
+            folder=str(folder),
+            recording=str(recording),
+            share_key=request.placement.share_key,
+            lock_fd=lock_fd,
+            listener_fd=listener.fileno(),
+            recording_fd=recording_fd,
+            output_fd=output_fd,
+        )
+        collector = _spawn(plan)
+        undo.callback(collector.wait)
+        undo.callback(collector.kill)
+        run = plan.live_run(collector.pid)
+        addresses.announce(run)
+        undo.pop_all()
+    return Link(run, connection, collector)
+
+
+def _claim_folder(run_id: str, tell: Tell) -> tuple[Path, int]:
+    try:
+        folder = addresses.runtime_dir() / run_id
+        descriptor = addresses.claim(folder)
+    except OSError as error:
+        import tempfile
+
+        folder = Path(tempfile.mkdtemp(prefix="steptop-run-", dir="/tmp"))
+        why = f"{addresses.wanted_runtime_dir()}: {error.strerror}" if error.strerror else error
+        tell(f"cannot use the socket directory ({why}); `attach` will follow the recording")
+        return folder, addresses.claim(folder)
+    if folder.parent != addresses.wanted_runtime_dir():
+        tell(f"STEPTOP_RUNTIME_DIR is too long a path for sockets; using {folder.parent}")
+    return folder, descriptor
+
+
+def _spawn(plan: control.Plan) -> subprocess.Popen[bytes]:
+    environment = {**os.environ, control.PLAN_VARIABLE: json.dumps(asdict(plan))}
+    environment.pop(control.RUN_VARIABLE, None)
+    environment["STEPTOP_DATA_DIR"] = str(addresses.data_dir())  # it may have been relative
+    environment["STEPTOP_RUNTIME_DIR"] = str(addresses.wanted_runtime_dir())
+    inherited = (plan.lock_fd, plan.listener_fd, plan.recording_fd, plan.output_fd)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, control.HELD_SIGNALS)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-c", COLLECTOR, str(PACKAGES)],
+            cwd="/",  # the user's modules must not shadow ours
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[descriptor for descriptor in inherited if descriptor is not None],
+            start_new_session=True,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _recorded_command(command: Sequence[str]) -> list[str]:
+    kept, room = [], MAX_COMMAND
+    for argument in command:
+        room -= len(argument) + 1
+        if room < 0:
+            kept.append("...")
+            break
+        kept.append(_valid_unicode(argument))
+    return secrets.mask(kept)
+
+
+def _valid_unicode(text: str) -> str:
+    return text.encode(errors="replace").decode()

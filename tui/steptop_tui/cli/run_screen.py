@@ -1,0 +1,81 @@
+"""``steptop run`` with the screen on: the job runs apart from the terminal, and a viewer on it."""
+
+from __future__ import annotations
+
+import shlex
+import signal
+
+from steptop.analysis.units import plain
+from steptop.launch import signals
+from steptop.launch.detached import DetachedJob
+from steptop.launch.job import Job
+from steptop.launch.link import Link, say, write_error
+from steptop_tui.display import DisplayOptions, Outcome
+
+LEFT_RUNNING = 75  # EX_TEMPFAIL
+LAST_LINES = 10
+LAST_LINES_OF_FAILURE = 30
+MOST_LINES = 200
+INTERRUPT_WAIT_S = 10.0
+TRACEBACK = "Traceback (most recent call last):"
+
+
+def run_with_screen(job: Job, link: Link, options: DisplayOptions, notices: list[str]) -> int:
+    """The job's return code, or ``LEFT_RUNNING``."""
+    running = DetachedJob(job, link)
+    for text in notices:
+        link.send("notice", text=text)
+    # SIGHUP means that the terminal has gone, which ends the screen and not the job.
+    signals.handle(set(signals.RELAYED) - {signal.SIGHUP}, running.send_signal)
+    link.listen(lambda _text: None)  # the screen shows alerts, and the summary repeats them
+    try:
+        outcome = _show(link, options, running)
+    except Exception as error:
+        say(f"the screen failed: {error!r}")
+        outcome = Outcome()
+    if outcome.interrupted and not running.ended.wait(0.5):
+        say("waiting for the job to end")
+        running.ended.wait(INTERRUPT_WAIT_S)
+    if not running.ended.is_set():
+        _say_how_to_come_back(link, running)
+        return LEFT_RUNNING
+
+    done = link.wait_until_done(say)
+    output = done.get("output", "") if done else running.output_tail()
+    write_error(last_output(output, failed=running.returncode != 0) + link.last_words())
+    if running.returncode is None:
+        say("the job has ended, but its exit code is unknown")
+        return 2
+    return running.returncode
+
+
+def last_output(output: str, *, failed: bool) -> str:
+    """The end of what the job wrote, as a terminal would have left it, but without escapes."""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.rstrip().split("\n")]
+    lines = [plain(line.expandtabs()) for line in lines[-MOST_LINES:]]
+    first = max(len(lines) - (LAST_LINES_OF_FAILURE if failed else LAST_LINES), 0)
+    if failed:
+        first = min([first, *(at for at, line in enumerate(lines) if TRACEBACK in line)])
+    return "".join(f"{line}\n" for line in lines[first:]) if any(lines) else ""
+
+
+def _show(link: Link, options: DisplayOptions, running: DetachedJob) -> Outcome:
+    # Imported only now, so that the job does not wait for Textual.
+    from steptop_tui.app import watch
+    from steptop_tui.sources import open_live
+
+    source = open_live(link.run)
+    try:
+        return watch(source, options, interrupt=running.interrupt)
+    finally:
+        source.close()
+
+
+def _say_how_to_come_back(link: Link, running: DetachedJob) -> None:
+    say(f"{link.run.name} is still running (pid {running.pid}).")
+    if link.is_lost:
+        output = shlex.quote(str(running.output_path))
+        write_error(f"  Its collector has gone. Its output: tail -f {plain(output)}\n")
+    else:
+        write_error(f"  To come back:  steptop attach {link.run.id}\n")
+    write_error(f"  To stop it:    kill -INT {running.pid}\n")
