@@ -34,7 +34,7 @@ class Background:
         self._outcomes: SimpleQueue[_Outcome] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._asked = Targets()
-        self._asked_at = -float("inf")
+        self._asked_at = self._began_at = -float("inf")
         self._reading = False
         self._cpu_s = 0.0
         self._failing = self._told = False
@@ -73,6 +73,8 @@ class Background:
         sensor, waited_s = self._sensor, now - self._asked_at + _EARLY_S
         if self._failing:
             return waited_s >= RETRY_S
+        if now - self._began_at < sensor.eager_s:
+            waited_s *= 2
         affordable = waited_s >= min(self._cpu_s / sensor.core_share, sensor.longest_period_s)
         newcomer = sensor.follows_members and not targets.pids <= self._asked.pids
         return affordable and (newcomer or waited_s >= sensor.period_s)
@@ -81,6 +83,7 @@ class Background:
         self._asked, self._asked_at, self._reading = targets, now, True
         self._requests.put(targets)
         if self._thread is None:
+            self._began_at = now
             name = f"steptop-{type(self._sensor).__name__.lower()}"
             self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
             with contextlib.suppress(RuntimeError):  # out of threads: it shows as a hang

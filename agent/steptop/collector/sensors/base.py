@@ -57,6 +57,7 @@ class Sensor(ABC):
     longest_period_s = 5.0
     core_share = 0.002  # it is read less often where a reading costs more than this
     follows_members = False  # read at once when a process appears
+    eager_s = 0.0  # read twice as often at first, so that a short run has enough points
 
     def wanted(self, targets: Targets) -> bool:
         return bool(targets.ranks)

@@ -1,4 +1,4 @@
-"""The costly readings: each process's private memory, and which processes the job has started.
+"""The costly readings: which processes the ranks have started, and the private memory of each.
 
 Walking a large process's pages takes tens of milliseconds, so processes take turns within a fixed
 share of a core. Between turns a figure follows the process's anonymous memory, which is free to
@@ -62,7 +62,8 @@ class MemorySurvey(Sensor):
             self.descendants, self._searched_at = _descendants(targets), now
             self._credit_s -= time.thread_time() - began_s
 
-        pids = [member.pid for member in targets.members] + list(self.descendants - targets.pids)
+        pids = [member.pid for member in targets.members if member.worker is not None]
+        pids += self.descendants - targets.pids
         self._turns = {pid: self._turns[pid] for pid in pids if pid in self._turns}
         for pid in sorted(pids, key=self._last_turn):
             # Half of the credit is kept for newcomers, whose memory is otherwise unknown.

@@ -14,6 +14,9 @@ from steptop.wire.entries import DriverReading, Entry, RankInfo
 SOURCE = "NVML"
 # The other bits say that the GPU is idle, or that someone has set its clocks.
 THROTTLE_BITS = {"power cap": 0x4, "thermal": 0x20 | 0x40, "hardware": 0x8, "power brake": 0x80}
+# Old drivers lack the first of each pair, and CUDA 14 is to drop the second.
+CLOCK_REASONS = ("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+TEMPERATURE = ("TemperatureV", "Temperature")
 
 
 class Nvml(Sensor):
@@ -66,6 +69,10 @@ class Nvml(Sensor):
         except self._nvml.NVMLError:
             return None
 
+    def _ask_newest(self, names: tuple[str, ...], *args: object) -> Any:
+        answers = (self._ask(name, *args) for name in names)
+        return next((answer for answer in answers if answer is not None), None)
+
     def _handle(self, rank: RankInfo) -> Any:
         key = rank.pid, rank.device
         if self._handles.get(key) is None:
@@ -90,9 +97,7 @@ class Nvml(Sensor):
 
     def _device(self, rank: int, handle: Any) -> DriverReading:
         rates, memory = self._ask("UtilizationRates", handle), self._ask("MemoryInfo", handle)
-        bits = self._ask("CurrentClocksEventReasons", handle)
-        if bits is None:
-            bits = self._ask("CurrentClocksThrottleReasons", handle)
+        bits = self._ask_newest(CLOCK_REASONS, handle)
         reasons = [reason for reason, mask in THROTTLE_BITS.items() if (bits or 0) & mask]
         return DriverReading(
             rank,
@@ -102,7 +107,7 @@ class Nvml(Sensor):
             memory_total=None if memory is None else memory.total,
             power_w=_watts(self._ask("PowerUsage", handle)),
             power_limit_w=_watts(self._ask("EnforcedPowerLimit", handle)),
-            temperature_c=self._ask("Temperature", handle, self._nvml.NVML_TEMPERATURE_GPU),
+            temperature_c=self._ask_newest(TEMPERATURE, handle, self._nvml.NVML_TEMPERATURE_GPU),
             clock_mhz=self._ask("ClockInfo", handle, self._nvml.NVML_CLOCK_SM),
             max_clock_mhz=self._ask("MaxClockInfo", handle, self._nvml.NVML_CLOCK_SM),
             throttle_reasons=None if bits is None else reasons,

@@ -25,6 +25,7 @@ class System(Sensor):
     figures = "the processes' CPU and memory"
     core_share = 0.004
     follows_members = True
+    eager_s = 15.0
 
     def __init__(self, survey: MemorySurvey, clock: Callable[[], float] = time.monotonic) -> None:
         self._survey, self._clock = survey, clock
@@ -100,9 +101,11 @@ class System(Sensor):
         return samples
 
     def _reading(self, member: Member, one: Sample, cpu: float | None) -> ProcessReading:
-        private = self._survey.private(member.pid, one.anonymous)
-        if member.worker is not None and private is not None:
-            self._usual_private = private
+        # Pages that a rank lends to its forked workers are still its own.
+        private: int | None = one.anonymous
+        if member.worker is not None:
+            private = self._survey.private(member.pid, one.anonymous)
+            self._usual_private = private or self._usual_private
         return ProcessReading(
             member.pid,
             member.rank,
@@ -114,6 +117,7 @@ class System(Sensor):
             open_files=one.open_files,
             open_files_limit=one.open_files_limit,
             stopped=one.stopped,
+            anonymous=one.anonymous,
         )
 
     def _tree_memory(self, targets: Targets, samples: dict[int, Sample]) -> int | None:
