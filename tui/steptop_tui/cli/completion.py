@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import glob
+import shlex
+
 import click
 from click.shell_completion import CompletionItem, get_completion_class
 
@@ -24,4 +27,13 @@ def command(ctx: click.Context, shell: str) -> None:
 
 
 def complete_run(ctx: click.Context, param: click.Parameter, begun: str) -> list[CompletionItem]:
-    return [CompletionItem(begun, type="file")]
+    """The names of runs, or else files: bash cannot offer both at once."""
+    from steptop_tui.sources.catalog import list_runs
+
+    runs = list_runs()
+    words = [run.name for run in runs] + [run.id for run in runs if begun]
+    # The shell would insert a word as it is, unquoted.
+    fitting = {word for word in words if word.startswith(begun) and shlex.quote(word) == word}
+    if not fitting or glob.glob(f"{glob.escape(begun)}*.steptop"):
+        return [CompletionItem(begun, type="file")]
+    return [CompletionItem(word) for word in sorted(fitting)]

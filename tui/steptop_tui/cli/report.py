@@ -11,16 +11,20 @@ from steptop.analysis.text import markdown, summary
 from steptop_tui.cli.completion import complete_run
 from steptop_tui.cli.errors import Failure
 from steptop_tui.cli.loading import load_hosts
+from steptop_tui.cli.reach import reach_options
 
 
 @click.command("report")
 @click.argument("runs", metavar="FILE...", nargs=-1, shell_complete=complete_run)
 @click.option("--json", "as_json", is_flag=True, help="Everything, for programs.")
 @click.option("--markdown", "as_markdown", is_flag=True, help="To paste into a bug report.")
-@click.option("--ssh", multiple=True, metavar="HOST", help="Read the run on that host.")
-@click.option("--via", metavar="COMMAND", help="Reach the host through this command instead.")
+@reach_options
 def command(
-    runs: tuple[str, ...], as_json: bool, as_markdown: bool, ssh: tuple[str, ...], via: str | None
+    runs: tuple[str, ...],
+    as_json: bool,
+    as_markdown: bool,
+    ssh: tuple[str, ...],
+    via: tuple[str, ...],
 ) -> None:
     """Print where a run's time went, and its findings.
 

@@ -1,0 +1,85 @@
+"""A comparison of two runs, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from steptop.analysis.document import Block, Heading, Paragraph, Table, as_text
+from steptop.analysis.report import Report
+from steptop.analysis.text import short_place
+from steptop.analysis.units import DASH, duration, number, share
+
+NEGLIGIBLE_SHARE = 0.001
+WIDEST_CELL = 26
+
+
+def describe(comparison: Report) -> str:
+    """The verdict comes last, where the eye falls."""
+    runs = [comparison[label] for label in ("before", "after")]
+    names = (f"{run['name'] or 'a run'} ({duration(run['duration_s'])})" for run in runs)
+    blocks: list[Block] = [Heading("steptop: from {} to {}".format(*names), level=1)]
+    for loop in comparison["loops"]:
+        blocks += _loop(loop)
+    blocks += [*_settings(comparison["settings"]), *_findings(comparison["findings"])]
+    blocks += [Heading(verdict(comparison["loops"][0])), *map(Paragraph, comparison["notes"])]
+    return as_text(blocks)
+
+
+def verdict(loop: Report) -> str:
+    change = f"{abs(loop['slowdown']):.1%} {'more' if loop['slowdown'] > 0 else 'less'} time"
+    change += f" a {loop['per']}"
+    noise = "too few steps to judge noise"
+    if loop["noise"] is not None:
+        beyond = "within" if loop["verdict"] == "within noise" else "beyond"
+        noise = f"{beyond} the noise of {share(loop['noise'])}"
+    lead = {"faster": f"{loop['speedup']:.2f}x as fast", "slower": "Slower"}
+    return f"{lead.get(loop['verdict'], 'No clear change')}: {change}, {noise}."
+
+
+def _loop(loop: Report) -> Iterator[Block]:
+    before, after = loop["before"], loop["after"]
+    steps = f"{number(before['steps'])} and {number(after['steps'])} steps"
+    yield Heading(f"{loop['kind'].capitalize()} loop, cost a {loop['per']} ({steps})")
+    marks = ["~" * side["estimated"] for side in (before, after)]
+    rows = []
+    for name, times in loop["phases"].items():
+        old_s, new_s = times["before_s"], times["after_s"]
+        if max(old_s / before["total_s"], new_s / after["total_s"]) >= NEGLIGIBLE_SHARE:
+            figures = [marks[0] + duration(old_s), marks[1] + duration(new_s)]
+            rows.append([name, *figures, _difference(new_s - old_s)])
+    old_s, new_s = before["total_s"], after["total_s"]
+    rows.append(["total", duration(old_s), duration(new_s), _difference(new_s - old_s)])
+    unit = "samples" if before["samples_per_s"] and after["samples_per_s"] else "steps"
+    old, new = before[f"{unit}_per_s"], after[f"{unit}_per_s"]
+    rows.append([f"{unit}/s", number(old), number(new), f"{new / old - 1:+.1%}"])
+    yield Table(["phase", "before", "after", "change"], rows)
+
+
+def _difference(time_s: float) -> str:
+    return "+" * (time_s > 0) + duration(time_s)
+
+
+def _settings(settings: Report) -> Iterator[Block]:
+    if not settings:
+        return
+    yield Heading("Settings that differ")
+    rows = [
+        [key, *(DASH if value is None else str(value) for value in values.values())]
+        for key, values in settings.items()
+    ]
+    narrow = [row for row in rows if max(map(len, row)) <= WIDEST_CELL]
+    if narrow:
+        yield Table(["setting", "before", "after"], narrow, (0, 1, 2))
+    for key, old, new in (row for row in rows if row not in narrow):
+        yield from (Paragraph(f"{key} before: {old}"), Paragraph(f"{key} after: {new}"))
+
+
+def _findings(findings: Report) -> Iterator[Block]:
+    rows = [
+        [label, found["rule"], short_place(found["where"]), duration(found["lost_s"])]
+        for key, label in (("gone", "gone"), ("new", "new"), ("stayed", "still there"))
+        for found in findings[key]
+    ]
+    if rows:
+        yield Heading("Findings")
+        yield Table(["change", "rule", "where", "lost"], rows, (0, 1, 2))

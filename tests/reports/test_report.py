@@ -1,0 +1,112 @@
+import json
+
+import pytest
+from markdown_it import MarkdownIt
+from support.scripted import TRAINING_MS, ScriptedRun, steptop
+
+from steptop.analysis import units
+from steptop.analysis.report import report
+from steptop.analysis.text import markdown, summary
+from steptop.wire import entries as e
+
+HOSTILE = "\x1b[31m[b]<img src=x>|*a*\x1b]0;title\x07\n# `x`"
+
+
+def reported(*paths):
+    return json.loads(steptop("report", *paths, "--json").stdout, parse_constant=pytest.fail)
+
+
+def test_json_has_the_promised_keys_and_its_costs_add_up(tmp_path):
+    run = ScriptedRun().epoch([TRAINING_MS] * 10, workers=2, teardown_ms=70)
+    run.add(e.Fetched(0, 1, 1, 5, 40_000, 0, 0), e.Logged(0, 1, {"loss": float("nan")}))
+    whole = reported(run.save(tmp_path / "run.steptop", "failed", 3))
+    assert (whole["status"], whole["exit_code"]) == ("failed", 3)
+    (rank,) = whole["ranks"]
+    assert (rank["device"], rank["wall_s"], rank["utilization"]) == ("cpu", 0.9, None)
+    assert sum(times["cost_s"] for times in rank["phases"].values()) == pytest.approx(0.9)
+    assert rank["logged"]["loss"] == {"last": None, "min": 1, "max": 10, "not_finite": 1}
+    (loop,) = rank["loops"]
+    counts = {"kind": "train", "steps": 10, "samples": 80, "optimizer_steps": 10}
+    assert loop.items() >= counts.items()
+    one = {"steps": 10, "num_workers": 2, "batch_size": 8, "teardown_s": 0.07, "wall_s": 0.4}
+    assert loop["passes"][0].items() >= one.items()
+    assert loop["workers"][0].items() >= {"id": 1, "batches": 5, "busy_s": 0.04}.items()
+
+
+def test_several_recordings_are_the_hosts_of_one_job(tmp_path):
+    runs = [ScriptedRun(rank=rank, world_size=2).epoch([TRAINING_MS] * 9) for rank in (1, 0)]
+    paths = (
+        runs[0].save(tmp_path / "b.steptop"),
+        runs[1].save(tmp_path / "a.steptop", "killed", 137),
+    )
+    whole = reported(*paths)
+    assert [rank["rank"] for rank in whole["ranks"]] == [0, 1]
+    assert (whole["status"], whole["exit_code"]) == ("killed", 137)
+    assert "Ranks" in steptop("report", *paths).stdout
+
+
+def test_the_summary_ends_with_the_finding_and_fits_80_columns():
+    run = ScriptedRun().epoch([{**TRAINING_MS, "data": 99}] * 100)
+    text = summary([run.state])
+    assert text.index("Train loop at train.py:41") < text.index("input-bound (")
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_estimates_are_marked_and_host_time_is_not_called_cost():
+    def text(basis):
+        return summary([ScriptedRun(device="mps:0").epoch([TRAINING_MS] * 9, basis=basis).state])
+
+    assert "~20.0 ms" in text(e.ESTIMATED)
+    assert "~20.0 ms" not in text(e.MEASURED)
+    assert "not timed in 9 of 9 steps" in text(e.HOST_ONLY)
+    assert "cost" not in text(e.HOST_ONLY)
+
+
+def test_every_moment_of_a_run_can_be_reported():
+    run = ScriptedRun(device="cuda:0")
+    moments = [
+        lambda: run.add(e.Pulse(0, 0, "startup", 0), e.SystemReading(), e.DeviceMemory(0)),
+        lambda: run.epoch([]).add(e.DriverReading(0, "NVML")),
+        lambda: run.epoch([{"data": 0}]),
+        lambda: run.epoch([TRAINING_MS]).add(e.RankInfo(1, 7)),
+    ]
+    for happen in moments:
+        happen()
+        assert summary([run.state]).startswith("steptop: train, running for")
+        assert json.dumps(report([run.state]), allow_nan=False) and markdown([run.state])
+
+
+def test_users_text_stays_text():
+    run = ScriptedRun(HOSTILE).epoch([{**TRAINING_MS, HOSTILE: 5}] * 9)
+    shown = "[b]<img src=x>|*a* # `x`"
+    assert summary([run.state]).count(shown) >= 2
+    assert "\x1b" not in summary([run.state])
+    html = MarkdownIt().enable("table").render(markdown([run.state]))
+    assert '<td style="text-align:left">[b]&lt;img src=x&gt;|*a* # `x`</td>' in html
+    assert "<img" not in html
+
+
+def test_bad_input_gets_one_line(tmp_path):
+    (tmp_path / "empty.steptop").touch()
+    (tmp_path / "notes.txt").write_text("not a recording, but long enough to be one")
+    names = ("empty.steptop", "notes.txt", "gone.steptop", ".")
+    for arguments in [*([tmp_path / name] for name in names), [], ["x", "--json", "--markdown"]]:
+        result = steptop("report", *arguments)
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert result.stderr.startswith("steptop: ") and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (None, "-"),
+        (float("nan"), "-"),
+        (4e-5, "40 us"),
+        (0.0049, "4.9 ms"),
+        (0.9999, "1.0 s"),
+        (119.9, "2 min 00 s"),
+        (7499, "2 h 05 min"),
+    ],
+)
+def test_durations(seconds, text):
+    assert units.duration(seconds) == text

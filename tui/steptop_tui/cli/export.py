@@ -1,0 +1,74 @@
+"""``steptop export``"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from steptop.analysis.export import WRITERS
+from steptop.analysis.replay import load_state, ticks
+from steptop.analysis.units import counted, plain
+from steptop.wire.entries import Tick
+from steptop.wire.recording import Reader, RecordingError
+from steptop_tui.cli.completion import complete_run
+from steptop_tui.cli.errors import Failure
+from steptop_tui.sources import find_recording
+from steptop_tui.sources.base import SourceError
+
+FORMATS_BY_SUFFIX = {".csv": "csv", ".json": "perfetto"}
+LONG_STEPS = 20_000
+
+
+@click.command("export")
+@click.argument("run", metavar="FILE", shell_complete=complete_run)
+@click.option(
+    "--format", "kind", type=click.Choice(list(WRITERS)), help="By default, OUT's suffix."
+)
+@click.option("-o", "--output", required=True, metavar="OUT", help="A file, or - for stdout.")
+def command(run: str, kind: str | None, output: str) -> None:
+    """Write a run as a trace for ui.perfetto.dev, or as CSV with one row a step.
+
+    FILE is a recording, or the name or id of a run.
+
+    \b
+    Examples:
+      steptop export train --format perfetto -o trace.json
+      steptop export before.steptop --format csv -o steps.csv
+    """
+    if not (kind := kind or FORMATS_BY_SUFFIX.get(Path(output).suffix.lower())):
+        raise Failure("choose --format perfetto or --format csv")
+    with contextlib.suppress(RecordingError), Reader(output):
+        raise Failure(f"{output} is a recording, and would be lost; choose another name for -o")
+    try:
+        path = find_recording(run)
+        job = load_state(path)
+        steps = sum(rank.steps for rank in job.ranks.values())
+        with click.open_file(output, "w", encoding="utf-8", errors="replace") as out:
+            shown = steps >= LONG_STEPS and sys.stderr.isatty()
+            WRITERS[kind](job, _ticks(path, job.seq, shown), out)  # type: ignore[arg-type]
+    except (SourceError, RecordingError) as error:
+        raise Failure(str(error)) from error
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Failure(f"cannot write {output}: {error.strerror}") from error
+    said = list(job.notices)
+    if output != "-":
+        then = "; open it at ui.perfetto.dev" * (kind == "perfetto")
+        said.append(f"wrote {counted(steps, 'step')} to {output}{then}")
+    for text in said:
+        click.echo(f"steptop: {plain(text)}", err=True)
+
+
+def _ticks(path: Path, count: int, show_progress: bool) -> Iterator[Tick]:
+    """No more than the final state has seen, because the file may be growing."""
+    wanted = (tick for tick in ticks(path) if tick.seq <= count)
+    if show_progress:
+        with click.progressbar(wanted, count, "Exporting", file=sys.stderr) as counted_ticks:
+            yield from counted_ticks
+    else:
+        yield from wanted
