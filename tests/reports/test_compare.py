@@ -2,9 +2,9 @@ import json
 import random
 
 import pytest
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 from steptop.analysis.compare import compare
+from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 
 def steps(count=60, scale=1.0, jitter=0.0, seed=0, **times_ms):

@@ -4,9 +4,9 @@ import json
 from collections import defaultdict
 
 import pytest
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 from steptop.wire import entries as e
+from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 QUEUED_MS = {"data": (3, 0), "transfer": (28, 1), "forward": (1, 11), "backward": (1, 21)}
 

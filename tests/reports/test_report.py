@@ -2,12 +2,12 @@ import json
 
 import pytest
 from markdown_it import MarkdownIt
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 from steptop.analysis import units
 from steptop.analysis.report import report
 from steptop.analysis.text import markdown, summary
 from steptop.wire import entries as e
+from support.scripted import TRAINING_MS, ScriptedRun, steptop
 
 HOSTILE = "\x1b[31m[b]<img src=x>|*a*\x1b]0;title\x07\n# `x`"
 

@@ -2,11 +2,11 @@ import os
 
 import pynvml
 import pytest
-from support.nvidia import Driver, Gpu
 
 from steptop.collector.sensors.base import Member, SensorError, Targets
 from steptop.collector.sensors.nvml import Nvml
 from steptop.wire.entries import DriverReading, RankInfo
+from support.nvidia import Driver, Gpu
 
 PID = 4100
 

@@ -93,7 +93,7 @@ def test_cpu_is_counted_for_the_worker_and_the_job(job):
 def test_a_dead_worker_keeps_its_last_memory(job):
     last = job.read().processes[1]
     os.kill(job.worker, signal.SIGKILL)
-    psutil.wait_procs([one for one in psutil.Process(job.process.pid).children()], timeout=10)
+    psutil.wait_procs(psutil.Process(job.process.pid).children(), timeout=10)
     reading = job.read()
     assert (reading.processes[1].rss, reading.processes[1].cpu) == (last.rss, None)
     assert reading.cpu < 0.1

@@ -131,7 +131,8 @@ class System(Sensor):
             if pid not in ranks and not one.exited:
                 private = self._survey.private(pid, one.anonymous)
                 if private is None and pid in targets.pids:  # its turn is yet to come
-                    if (private := self._usual_private) is None:
+                    private = self._usual_private
+                    if private is None:
                         return None
                 total += private or 0
         return total

@@ -1,0 +1,65 @@
+"""``steptop doctor``"""
+
+from __future__ import annotations
+
+import os
+import platform
+import tempfile
+
+import click
+import zmq
+
+from steptop.analysis.document import Heading, Paragraph, as_text
+from steptop.version import __version__
+from steptop.wire import addresses
+from steptop_tui.cli.errors import Failure
+from steptop_tui.doctor.verdict import judge
+from steptop_tui.doctor.workload import WorkloadError, run_workload
+
+
+@click.command("doctor")
+@click.option(
+    "--device",
+    metavar="TYPE",
+    help="cuda, mps, xpu, cpu, or sim for the simulated one. By default, the best there is.",
+)
+@click.pass_context
+def command(ctx: click.Context, device: str | None) -> None:
+    """Check steptop on this machine, in under a minute.
+
+    It trains a small model, and compares steptop's figures with timing that waits for the device
+    at every boundary. The exit code is 0 if they agree, and 1 if not.
+
+    \b
+    Examples:
+      steptop doctor
+      steptop doctor --device cpu
+    """
+    title = Heading(f"steptop {__version__} on {platform.system()} {platform.machine()}", level=1)
+    click.echo(as_text([title, Paragraph(_sockets()), Paragraph(_recordings())]))
+    click.echo("steptop: training a small model for a few seconds...", err=True)
+    try:
+        blocks, passed = judge(run_workload(device))
+    except WorkloadError as error:
+        raise Failure(f"the workload did not run: {error}") from error
+    click.echo(f"\n{as_text(blocks)}")
+    ctx.exit(0 if passed else 1)
+
+
+def _sockets() -> str:
+    if not zmq.has("ipc"):
+        raise Failure("this pyzmq has no ipc sockets; on Windows, use WSL")
+    try:
+        return f"sockets: ZeroMQ {zmq.zmq_version()}, in {addresses.runtime_dir()}"
+    except OSError as error:
+        raise Failure(f"no place for sockets: {error}; set STEPTOP_RUNTIME_DIR") from error
+
+
+def _recordings() -> str:
+    folder = addresses.data_dir()
+    nearest = next(one for one in (folder, *folder.parents) if os.path.exists(one))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return f"recordings: cannot go to {folder} ({error.strerror}); set STEPTOP_DATA_DIR"
+    return f"recordings: in {folder}"
