@@ -1,0 +1,57 @@
+"""The first screen's figures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from steptop.analysis.predict import Ceiling, ceiling
+from steptop.analysis.snapshot import charts
+from steptop.analysis.snapshot.charts import Chart, History
+from steptop.analysis.snapshot.device import Device, device
+from steptop.analysis.snapshot.scope import Scope
+from steptop.analysis.snapshot.step import Parts, Step, average_step, in_order
+from steptop.analysis.snapshot.workers import Pool, pool
+from steptop.wire.entries import SystemReading
+
+
+@dataclass(frozen=True)
+class Overview:
+    step: Step
+    step_times: Chart
+    history: History
+    logged: tuple[Chart, ...]
+    others: tuple[Chart, ...]  # for the room that logged values leave
+    device: Device | None
+    system: SystemReading | None
+    threads: int
+    pool: Pool | None
+    wall: Parts  # all of the rank's time, in us
+    ceiling: Ceiling | None
+
+
+def overview(scope: Scope) -> Overview | None:
+    """None until the first step."""
+    rank, loop = scope.rank, scope.loop
+    step = average_step(rank, loop, scope.whole) if loop else None
+    if loop is None or step is None:
+        return None
+    busy = charts.busy_chart(loop) if rank.info.device != "cpu" else None
+    others = (
+        busy,
+        charts.throughput_chart(loop),
+        charts.series_chart("Memory", "bytes", scope.job.series.get("memory")),
+        charts.series_chart("CPU", "cores", scope.job.series.get("cpu")),
+    )
+    return Overview(
+        step=step,
+        step_times=charts.step_chart(rank, loop, scope.whole),
+        history=charts.history(loop),
+        logged=charts.logged_charts(rank),
+        others=tuple(chart for chart in others if chart),
+        device=device(scope, step),
+        system=scope.job.system,
+        threads=rank.info.threads,
+        pool=pool(scope),
+        wall=tuple((name, rank.phases[name].cost_us) for name in in_order(rank.phases)),
+        ceiling=ceiling(rank, loop),
+    )

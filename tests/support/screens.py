@@ -1,0 +1,87 @@
+"""Drives the real app on a recording, as if the recording's job were running at some moment."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+from steptop_tui.app import WatchApp
+from steptop_tui.display import DisplayOptions
+from steptop_tui.sources import open_source
+from steptop_tui.sources.player import Player
+
+
+class AsIfLive:
+    """A recording whose present is ``now_us``, which a test moves."""
+
+    def __init__(self, path, now_us, link="live", age_s=0.2):
+        self.recording = open_source([str(path)])
+        self.now_us, self.link, self.age_s = now_us, link, age_s
+        self.stack_requests = 0
+
+    def _as_live(self, reading):
+        return replace(
+            reading,
+            link=self.link,
+            age_s=self.age_s,
+            end_us=self.now_us,
+            alerts=tuple(alert for alert in reading.alerts if alert.at_us <= self.now_us),
+            epochs_us=tuple(at_us for at_us in reading.epochs_us if at_us <= self.now_us),
+        )
+
+    def latest(self):
+        return self.at(self.now_us)
+
+    def at(self, at_us):
+        return self._as_live(self.recording.at(min(at_us, self.now_us)))
+
+    def at_step(self, step):
+        return self._as_live(self.recording.at_step(step))
+
+    def request_stacks(self):
+        self.stack_requests += 1
+
+    def close(self):
+        self.recording.close()
+
+
+class Screen:
+    def __init__(self, app, pilot):
+        self.app, self.pilot = app, pilot
+
+    @property
+    def text(self):
+        canvas = self.app.canvas
+        return "\n".join(canvas.render_line(y).text.rstrip() for y in range(canvas.size.height))
+
+    async def settle(self):
+        await asyncio.wait_for(self.app.settled.wait(), 60)
+
+    async def press(self, *keys):
+        for key in keys:
+            await self.pilot.press(key)
+            if not self.app.controls.leaving:
+                await self.settle()
+        return self.text
+
+    async def refresh(self):
+        """A key that does nothing still brings a new frame."""
+        return await self.press("f12")
+
+    async def click(self, words):
+        y, line = next((y, line) for y, line in enumerate(self.text.split("\n")) if words in line)
+        await self.pilot.click(offset=(line.index(words), y))
+        await self.settle()
+        return self.text
+
+
+@contextlib.asynccontextmanager
+async def showing(source, size=(80, 24), *, replay=False, interrupt=None, **options):
+    """Time stands still in it: frames come only with keys, and a replay does not advance."""
+    player = Player(source, replay=replay, clock=lambda: 0.0)
+    app = WatchApp(player, DisplayOptions(refresh=0.001, **options), interrupt)
+    with contextlib.closing(source):
+        async with app.run_test(size=size) as pilot:
+            screen = Screen(app, pilot)
+            await screen.settle()
+            yield screen
+    assert app.failure is None

@@ -1,0 +1,224 @@
+"""What the user has chosen, and what each key and click does to it. Free of Textual."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from steptop.analysis.snapshot.scope import Choice
+from steptop_tui.feed import Frame
+from steptop_tui.keys import KEYS, Key, When
+from steptop_tui.screens.base import View
+from steptop_tui.screens.code import LinesView, StacksView
+from steptop_tui.screens.dialogs import Dialog, InterruptDialog, Palette, Prompt
+from steptop_tui.screens.epochs import EpochsView
+from steptop_tui.screens.findings import FindingsView
+from steptop_tui.screens.help import HelpView
+from steptop_tui.screens.output import OutputView
+from steptop_tui.screens.overview import OverviewView
+from steptop_tui.screens.ranks import RanksView
+from steptop_tui.screens.system import SystemView
+from steptop_tui.screens.timeline import TimelineView
+from steptop_tui.screens.values import ValuesView
+from steptop_tui.screens.workers import WorkersView
+from steptop_tui.sources.player import Player
+from steptop_tui.widgets.rows import Action
+
+SEEKS_A_RUN = 50
+SHORTEST_SEEK_S = 2
+
+
+class Controls:
+    """An action goes to the view's ``do_<action>`` if it has one, and else to the one here."""
+
+    def __init__(self, player: Player, interrupt: Callable[[], None] | None = None) -> None:
+        self._player, self._interrupt = player, interrupt
+        self._timeline, self._output = TimelineView(), OutputView()
+        self.views: tuple[View[Any], ...] = (
+            OverviewView(), WorkersView(), EpochsView(), self._timeline, SystemView(), RanksView(),
+            self._output,
+        )  # fmt: skip
+        self.tab = 0
+        self.pages: list[View[Any]] = []  # opened over the tab's view, the topmost last
+        self.dialog: Dialog | None = None
+        self.choice = Choice()
+        self.frame = Frame(self.view)
+        self.remark = ""  # an answer to the latest key
+        self.interrupted = self.leaving = False
+
+    @property
+    def view(self) -> View[Any]:
+        return self.pages[-1] if self.pages else self.views[self.tab]
+
+    def holds(self, when: When) -> bool:
+        run, playback = self.frame.run, self.frame.playback
+        return {
+            "always": True,
+            "job": self._interrupt is not None and playback.link != "ended",
+            "ranks": run.ranks > 1,
+            "loops": len(run.loops) > 1,
+            "past": not playback.following or playback.link == "ended",
+            "page": bool(self.pages),
+        }[when]
+
+    def offered(self) -> list[Key]:
+        """Those that do something here and now."""
+        return [key for key in KEYS if self.holds(key.when) and self._handler(key.action)]
+
+    def press(self, press: str) -> None:
+        self.remark = ""
+        if self.dialog:
+            self.perform(self.dialog.press(press))
+        else:
+            keys = (key for key in self.offered() if press in key.presses.split())
+            self.perform(next((key.action for key in keys), None))
+
+    def click(self, action: Action, along: float) -> None:
+        self.remark = ""
+        self.perform((*action, along) if action[0] in ("scrub", "pick") else action)
+
+    def perform(self, action: Action | None) -> None:
+        if action:
+            self.dialog = None
+        while action and (handler := self._handler(action)):
+            action = handler(*action[1:])
+
+    def _handler(self, action: Action) -> Callable[..., Action | None] | None:
+        name = f"do_{action[0]}"
+        if name == "do_ask_filter" and self.view is not self._output:
+            return None
+        return getattr(self.view, name, None) or getattr(self, name, None)
+
+    def _open(self, page: View[Any]) -> None:
+        self.pages = [*(one for one in self.pages if type(one) is not type(page)), page]
+
+    # Leaving
+
+    def do_quit(self) -> None:
+        self.leaving = True
+
+    def do_ask_interrupt(self) -> None:
+        self.dialog = InterruptDialog(again=self.interrupted)
+
+    def do_interrupt(self) -> None:
+        if self._interrupt:
+            self._interrupt()
+            self.interrupted, self.remark = True, "The job has been sent an interrupt."
+            self.do_end()
+
+    def do_dismiss(self) -> None:
+        """Any action closes a dialog, and this one does nothing more."""
+
+    # Views and pages
+
+    def do_view(self, tab: int) -> None:
+        self.tab, self.pages = tab, []
+
+    def do_back(self) -> None:
+        if self.pages:
+            self.pages.pop()
+        else:
+            self.tab = 0
+
+    def do_help(self) -> None:
+        if isinstance(self.view, HelpView):
+            self.do_back()
+        else:
+            self._open(HelpView(self.view, self.offered()))
+
+    def do_findings(self, index: int = 0) -> None:
+        self._open(FindingsView(index))
+
+    def do_lines(self, phase: str | None = None) -> None:
+        self._open(LinesView(phase))
+
+    def do_values(self) -> None:
+        self._open(ValuesView())
+
+    def do_stacks(self) -> None:
+        self._player.request_stacks()
+        self._open(StacksView())
+
+    def do_ask_command(self) -> None:
+        self.dialog = Palette(self.offered())
+
+    def do_ask_filter(self) -> None:
+        self.dialog = Prompt("Show the lines with", "filter", self._output.wanted)
+
+    # What the figures are about
+
+    def do_rank(self, by: int) -> None:
+        run = self.frame.run
+        self.choice = replace(self.choice, rank=(self.choice.rank + by) % run.ranks, loop=None)
+
+    def do_watch_rank(self, position: int) -> None:
+        self.choice = replace(self.choice, rank=position, loop=None)
+        self.do_view(0)
+
+    def do_loop(self) -> None:
+        loops, shown = self.frame.run.loops, self.frame.run.loop
+        index = loops.index(shown) + 1 if shown in loops else 0
+        self.choice = replace(self.choice, loop=loops[index % len(loops)])
+
+    def do_average(self) -> None:
+        self.choice = replace(self.choice, whole=not self.frame.run.whole)
+
+    # Time
+
+    def _travel(self) -> Player:
+        """The player, for a move that the timeline is to follow."""
+        self._timeline.follow()
+        return self._player
+
+    def do_pause(self) -> None:
+        self._travel().toggle_pause()
+
+    def do_seek(self, by: int) -> None:
+        seconds = max(self.frame.playback.end_us / 1e6 / SEEKS_A_RUN, SHORTEST_SEEK_S)
+        self._travel().seek_by(by * seconds)
+
+    def do_scrub(self, along: float) -> None:
+        self._travel().seek_to(round(along * self.frame.playback.end_us))
+
+    def do_step(self, by: int) -> None:
+        self._travel().step_by(by)
+
+    def do_speed(self, by: int) -> None:
+        self._player.change_speed(by)
+        if self.frame.playback.following:
+            self.remark = f"A replay will play at {self._player.speed:g}x."
+
+    def do_start(self) -> None:
+        self._travel().to_start()
+
+    def do_end(self) -> None:
+        self._output.follow()
+        self._travel().to_end()
+
+    def do_alert(self, by: int) -> None:
+        playback = self.frame.playback
+        if any((alert.at_us - playback.at_us) * by > 0 for alert in playback.alerts):
+            self._travel().to_alert(by)
+        else:
+            self.remark = f"No finding begins {'after' if by > 0 else 'before'} this moment."
+
+    def do_ask_step(self) -> None:
+        if last := self.frame.playback.last_step:
+            self.dialog = Prompt(f"Go to step (1 to {last:,})", "go_to", digits=True)
+        else:
+            self.remark = "There is no step yet."
+
+    def do_go_to(self, typed: str) -> None:
+        if typed:
+            self._travel().to_step(int(typed))
+
+    def do_seek_step(self, step: int) -> None:
+        self._player.to_step(step)
+
+    def do_seek_to(self, at_us: int) -> None:
+        self._player.seek_to(at_us, pause=True)
+
+    def do_hold(self) -> None:
+        if not self._player.paused:
+            self.do_seek_to(self.frame.playback.at_us)

@@ -1,0 +1,94 @@
+"""Turns the player's readings into frames: immutable, and all that the screen draws from."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from steptop.analysis.finding import Finding
+from steptop.analysis.rules import diagnose
+from steptop.analysis.snapshot.run import Summary, summary
+from steptop.analysis.snapshot.scope import Choice, choose
+from steptop.wire.entries import Alert
+from steptop_tui.screens.base import View
+from steptop_tui.sources.base import Link, Reading
+from steptop_tui.sources.player import Mode, Player
+
+# The rules are rerun at once when the collector raises an alert. In between they only bring the
+# findings' figures up to date, which may take this share of a core, at least this far apart.
+RULES_SHARE = 0.005
+RULES_APART_S = (0.9, 5.0)
+
+
+@dataclass(frozen=True)
+class Playback:
+    mode: Mode = "CONNECTING"
+    link: Link = "connecting"
+    following: bool = True
+    speed: float = 1.0
+    at_us: int = 0
+    end_us: int = 0
+    age_s: float = 0.0
+    alerts: tuple[Alert, ...] = ()
+    epochs_us: tuple[int, ...] = ()
+    last_step: int = 0
+
+
+@dataclass(frozen=True)
+class Frame:
+    view: View[Any]
+    figures: object = None  # what that view gathered
+    run: Summary = field(default_factory=Summary)
+    playback: Playback = Playback()
+
+
+class Feed:
+    """``frame`` may block, so it is called off the interface's thread."""
+
+    def __init__(self, player: Player, clock: Callable[[], float] = time.monotonic) -> None:
+        self._player, self._clock = player, clock
+        self._findings: list[Finding] = []
+        self._diagnosed: tuple[object, object] = (None, None)  # which moment, and which events
+        self._due_s = 0.0
+        self._latest: tuple[object, Frame] | None = None
+
+    def frame(self, view: View[Any], choice: Choice) -> Frame:
+        player = self._player
+        reading = player.read()
+        moment = [(job.seq, job.now_us, job.truncated) for job in reading.hosts]
+        self._diagnose(reading, moment)
+        wanted = (view, choice, moment, reading.notices, self._diagnosed)
+        if self._latest is None or self._latest[0] != wanted:
+            scope = choose(reading.hosts, self._findings, choice)
+            run = summary(reading.hosts, self._findings, scope)
+            run = replace(run, notices=tuple(dict.fromkeys(reading.notices + run.notices)))
+            self._latest = wanted, Frame(view, view.gather(reading.hosts, scope), run)
+        playback = Playback(
+            player.mode,
+            reading.link,
+            player.following,
+            player.speed,
+            reading.at_us,
+            reading.end_us,
+            reading.age_s,
+            reading.alerts,
+            reading.epochs_us,
+            reading.last_step,
+        )
+        return replace(self._latest[1], playback=playback)
+
+    def _diagnose(self, reading: Reading, moment: object) -> None:
+        events = [(job.alerts[-1:], job.ended, job.truncated) for job in reading.hosts]
+        if moment == self._diagnosed[0]:
+            return
+        routine = self._player.following and events == self._diagnosed[1]
+        if routine and self._clock() < self._due_s:
+            return
+        began_s = time.thread_time()
+        self._findings = diagnose(reading.hosts)
+        apart_s = (time.thread_time() - began_s) / RULES_SHARE
+        self._due_s = self._clock() + min(max(apart_s, RULES_APART_S[0]), RULES_APART_S[1])
+        self._due_s *= self._player.following  # back at the live edge, they are due at once
+        self._diagnosed = moment, events

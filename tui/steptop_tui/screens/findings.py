@@ -1,0 +1,222 @@
+"""Findings: in brief for the first view, and one at a time in full."""
+
+from __future__ import annotations
+
+import re
+
+from steptop.analysis import units
+from steptop.analysis.finding import Finding
+from steptop.analysis.rules import explain
+from steptop.analysis.snapshot.run import Summary
+from steptop.analysis.snapshot.scope import Scope
+from steptop_tui.screens.base import Area, View
+from steptop_tui.widgets.boxes import FRAME, box, message_box, pointer
+from steptop_tui.widgets.figures import place
+from steptop_tui.widgets.lists import Cursor, Scroll
+from steptop_tui.widgets.rows import (
+    Block,
+    Row,
+    Span,
+    beside,
+    clickable,
+    dim,
+    gap,
+    spread,
+    text,
+    width_of,
+    wrapped,
+)
+
+_MARKS = {"critical": ("!!", "critical"), "warning": ("!", "warning"), "info": ("i", "accent")}
+_SIDE_BY_SIDE = 160  # columns
+_INDENT = 4
+
+
+def findings_box(cursor: Cursor, focused: bool, area: Area) -> Block:
+    """The selected finding tells its cause and fix, and so do others as far as there is room."""
+    run, inner, room = area.run, area.width - FRAME, area.height - 2
+    if not run.findings:
+        cursor.window(0, room)
+        headline = "Nothing to fix" if run.status else "Nothing to fix so far"
+        if run.status in ("failed", "killed"):
+            return message_box(
+                "Findings", "", "None. Output (7) may say why the job ended.", *area[:2]
+            )
+        return message_box(
+            "Findings", headline, "No stall, leak or bottleneck was found.", *area[:2]
+        )
+    shown = cursor.window(len(run.findings), max(room - 2, 1))
+    spare = room - len(shown)
+    entries: dict[int, list[Row]] = {}
+    for n in sorted(shown, key=lambda n: n != cursor.index):
+        finding = run.findings[n]
+        rows = _brief(finding, focused and n == cursor.index, inner, 1 + spare)
+        entries[n] = [clickable(row, ("findings", n)) for row in rows]
+        spare -= len(rows) - 1
+    rows = [row for n in shown for row in entries[n]]
+    border = _border(run.findings[0])
+    return box("Findings", rows, *area[:2], foot_corner=cursor.position(), border=border)
+
+
+def _border(finding: Finding) -> str:
+    return "border" if finding.severity == "info" or finding.resolved else finding.severity
+
+
+def _mark(finding: Finding) -> Span:
+    mark, colour = ("ok", "dim") if finding.resolved else _MARKS[finding.severity]
+    return text(mark.ljust(_INDENT - 1), f"{colour} bold")
+
+
+def _headline(finding: Finding) -> str:
+    return re.split(r"(?<=\.) (?=[A-Z])", finding.message, maxsplit=1)[0]
+
+
+def _brief(finding: Finding, selected: bool, width: int, most: int) -> list[Row]:
+    """At most that many rows. The fix matters more than the cause, and both less than the fact."""
+    where = [text(place(finding.where, 22), "accent")] if finding.where else []
+    lead = [pointer(selected), _mark(finding)]
+    style = "dim" if finding.resolved else "bold"
+    head = wrapped(_headline(finding), width - width_of(where) - 1, style, lead)
+    if len(head) > max(most - 1, 1):
+        head = [[*lead, text(_headline(finding), style)]]
+    head[0] = spread(head[0], where, width)
+    gain = f" (about {finding.predicted_speedup:.1f}x faster)" if finding.predicted_speedup else ""
+    short = finding.change and "\n" not in finding.change and not finding.resolved
+    indent = [gap(_INDENT)]
+    fix = wrapped(
+        f"Try {finding.change}{gain}" if short else finding.advice + gain, width, "good", indent
+    )
+    fix = _cut(fix, most - len(head))
+    cause = _cut(wrapped(finding.cause, width, "", indent), most - len(head) - len(fix))
+    return head + cause + fix
+
+
+def _cut(rows: list[Row], most: int) -> list[Row]:
+    """What has no room runs on in the last row, where the box ends it with an ellipsis."""
+    if len(rows) <= most or most <= 0:
+        return rows[: max(most, 0)]
+    return [*rows[: most - 1], [*rows[most - 1], gap(), rows[most][-1]]]
+
+
+class FindingsView(View[None]):
+    title = "Findings"
+    terms = (
+        ("!! ! i", "Critical, a warning, information. ok: a hang that has cleared."),
+        ("Lost", "The time that this cause has cost, and its share of the run without setup."),
+        ("Gain", "What a model of this run predicts for the change. Where it cannot tell, there "
+         "is no figure."),
+        ("Note", "Something about steptop itself, such as a probe that is off or a damaged file."),
+    )  # fmt: skip
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.cursor = Cursor()
+        self.cursor.index = index
+        self._key: object = None  # of the finding shown, which keeps the selection as they reorder
+
+    def figures(self, scope: Scope) -> None:
+        return None
+
+    def draw_without_figures(self, area: Area) -> Block:
+        return self.draw(None, area)
+
+    def draw(self, figures: None, area: Area) -> Block:
+        run, width, height = area.run, area.width, area.height
+        keys = [*(finding.key for finding in run.findings), *run.notices]
+        if not keys:
+            return findings_box(self.cursor, False, area)
+        if self._key in keys:
+            self.cursor.index = keys.index(self._key)
+        wide = width >= _SIDE_BY_SIDE
+        side, low = (width // 3, height) if wide else (width, min(len(keys), height // 6) + 2)
+        listing = self._listing(run, area.sized(side, low))
+        self._key = keys[self.cursor.index]
+        detail = self._detail(
+            area.sized(width - side, height) if wide else area.sized(width, height - low)
+        )
+        return beside(listing, detail) if wide else listing + detail
+
+    def _listing(self, run: Summary, area: Area) -> Block:
+        items = [(_mark(one), _headline(one)) for one in run.findings]
+        items += [(text("*  ", "warning bold"), f"Note: {notice}") for notice in run.notices]
+        rows = []
+        for n in self.cursor.window(len(items), area.height - 2):
+            (mark, words), chosen = items[n], n == self.cursor.index
+            row = [pointer(chosen), mark, text(words, "bold" * chosen)]
+            rows.append(clickable(row, ("select", n)))
+        corner = [dim(f"{self.cursor.index + 1} of {len(items)}")]
+        return box(self.title, rows, area.width, area.height, corner=corner)
+
+    def _detail(self, area: Area) -> Block:
+        findings, index = area.run.findings, self.cursor.index
+        inner = min(area.width - FRAME, 116)
+        if index < len(findings):
+            title, border = findings[index].rule, _border(findings[index])
+            rows = _in_full(findings[index], inner, area.run.ranks > 1)
+        else:
+            title, border = "Note", "border"
+            rows = wrapped(area.run.notices[index - len(findings)], inner)
+        shown = [rows[n] for n in self.place.window(len(rows), area.height - 2)]
+        return box(title, shown, *area[:2], foot_corner=self.place.position(), border=border)
+
+    def do_focus(self) -> None:
+        self.do_select((self.cursor.index + 1) % max(self.cursor.count, 1))
+
+    def do_select(self, index: int) -> None:
+        self.cursor.select(index)
+        self._key, self.place = None, Scroll()
+
+
+def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
+    def entry(label: str, lines: list[str], style: str = "") -> list[Row]:
+        """Each line keeps its indentation, since it may be code."""
+        return [
+            row
+            for n, line in enumerate(lines)
+            for lead in [
+                dim(("" if n else label).ljust(10) + " " * (len(line) - len(line.lstrip())))
+            ]
+            for row in wrapped(line.strip(), width, style, [lead])
+        ]
+
+    lost = gain = ""
+    if finding.lost_s:
+        lost = units.duration(finding.lost_s)
+        lost += f", {units.share(finding.share)} of the run" if finding.share else ""
+    if finding.predicted_speedup:
+        gain = f"About {finding.predicted_speedup:.1f}x faster."
+        gain += (
+            f" Then {finding.next_bottleneck} would cost most." if finding.next_bottleneck else ""
+        )
+    ranks = ", ".join(map(str, finding.ranks)) if ranked else ""
+    evidence = [f"{name.replace('_', ' ')}: {_fact(one)}" for name, one in finding.evidence.items()]
+    rows = [
+        *wrapped(finding.message, width, "bold"),
+        [],
+        *entry("Why", [finding.cause]),
+        *entry("Where", [finding.where or ""], "accent"),
+        *entry("Ranks", [ranks]),
+        *entry("Lost", [lost]),
+        *entry("Fix", [finding.advice]),
+        *entry("Change", (finding.change or "").splitlines(), "good bold"),
+        *entry("Gain", [gain], "good"),
+        *entry("Catch", [finding.catch or ""]),
+        *entry("Stack", list(finding.stack)),
+        *entry("Evidence", evidence, "dim"),
+    ]
+    for n, paragraph in enumerate(explain(finding.rule).split("\n\n")):
+        rows += [
+            [],
+            *entry("" if n else "About", [" ".join(paragraph.replace("`", "").split())], "dim"),
+        ]
+    return rows
+
+
+def _fact(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_fact(one)}" for name, one in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_fact, value))
+    if isinstance(value, float):
+        return units.number(value)
+    return units.DASH if value is None else str(value)

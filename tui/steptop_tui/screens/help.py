@@ -1,0 +1,69 @@
+"""What the figures of one view mean, and the keys that work in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from steptop.analysis.snapshot.scope import Scope
+from steptop_tui.keys import Key
+from steptop_tui.screens.base import Area, View
+from steptop_tui.widgets.boxes import FRAME, box
+from steptop_tui.widgets.rows import Block, Row, beside, text, wrapped
+
+_KEYS_WIDTH = 58
+_EVERYWHERE = (
+    ("-", "An unknown figure. It is never shown as zero."),
+    ("scrubber", "The whole run: ● is the moment shown, ┼ begins an epoch, and ! a finding. Click "
+     "it to go there. Its step counts the steps of all loops."),
+)  # fmt: skip
+
+
+class HelpView(View[None]):
+    title = "Help"
+
+    def __init__(self, about: View[Any], keys: Sequence[Key]) -> None:
+        super().__init__()
+        self._about, self._keys = about, [key for key in keys if key.words]
+
+    def figures(self, scope: Scope) -> None:
+        return None
+
+    def draw(self, figures: None, area: Area) -> Block:
+        width, height = area.width, area.height
+        title = f"What {self._about.title} shows"
+        if width < 2 * _KEYS_WIDTH:
+            rows = [*self._terms(width), [], [text("Keys", "bold")], *self._key_rows(width)]
+            shown = [rows[n] for n in self.place.window(len(rows), height - 2)]
+            title += ", and the keys"
+            return box(title, shown, width, height, foot_corner=self.place.position())
+        terms, keys = self._terms(width - _KEYS_WIDTH), self._key_rows(_KEYS_WIDTH)
+        first = self.place.window(max(len(terms), len(keys)), height - 2).start
+        return beside(
+            box(
+                title,
+                terms[min(first, max(len(terms) + 2 - height, 0)) :],
+                width - _KEYS_WIDTH,
+                height,
+            ),
+            box("Keys", keys[first:], _KEYS_WIDTH, height, foot_corner=self.place.position()),
+        )
+
+    def draw_without_figures(self, area: Area) -> Block:
+        return self.draw(None, area)
+
+    def _terms(self, width: int) -> list[Row]:
+        return [
+            row
+            for term, meaning in (*self._about.terms, *_EVERYWHERE)
+            for row in _entry(term, meaning, min(width, 110))
+        ]
+
+    def _key_rows(self, width: int) -> list[Row]:
+        keys = [key for key in self._keys if key.action[0] != "view"]
+        entries = [("1 to 7", "Choose a view"), *((" ".join(k.names), k.words) for k in keys)]
+        return [row for names, words in entries for row in _entry(names, words, width)]
+
+
+def _entry(term: str, meaning: str, width: int) -> list[Row]:
+    return wrapped(meaning, width - FRAME, lead=[text(term.ljust(14), "accent bold")])

@@ -1,0 +1,148 @@
+"""The first view: where a step's time goes, and what to do about it."""
+
+from __future__ import annotations
+
+from steptop.analysis import units
+from steptop.analysis.snapshot.overview import Overview, overview
+from steptop.analysis.snapshot.scope import Scope
+from steptop_tui.screens import breakdown, hardware
+from steptop_tui.screens.base import Area, View
+from steptop_tui.screens.findings import findings_box
+from steptop_tui.screens.workers import pool_line
+from steptop_tui.widgets.boxes import box, message_box
+from steptop_tui.widgets.charts import SMALLEST, chart_box, chart_grid, history_box
+from steptop_tui.widgets.lists import Cursor
+from steptop_tui.widgets.rows import Action, Block, beside, shares, text
+
+WIDE = 116  # from here on, the device stands beside the bars
+_LOWEST_CHART = 5
+
+
+class OverviewView(View[Overview]):
+    title = "Overview"
+    terms = (
+        *breakdown.TERMS,
+        *hardware.DEVICE_TERMS,
+        ("Workers", "What each DataLoader worker is doing. ready: batches that wait in the queue, "
+         "out of those it can hold."),
+        ("Findings", "!! is critical, ! a warning, i information. Enter opens one."),
+    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.bars, self.findings = Cursor(), Cursor()
+        self.place = self.findings
+        self._phases: list[str] = []
+
+    def figures(self, scope: Scope) -> Overview | None:
+        return overview(scope)
+
+    def draw(self, figures: Overview, area: Area) -> Block:
+        width, height = area.width, area.height
+        bottom = 6 if height < 28 else 8 if height < 42 else 10
+        most = height - bottom - _LOWEST_CHART - 1
+        if height < 28:  # the findings give up rows before a phase loses its own
+            most += 2
+        top = min(max(len(figures.step.bars) + 2, 8 if height >= 28 else 3), most)
+        bottom = min(bottom, height - top - _LOWEST_CHART - 1)
+        return [
+            *self._top(figures, area.sized(width, top)),
+            *self._middle(figures, area.sized(width, height - top - bottom - 1)),
+            pool_line(figures.pool, width),
+            *self._bottom(figures, area.sized(width, bottom)),
+        ]
+
+    def _top(self, figures: Overview, area: Area) -> Block:
+        self._phases = [one.phase for one in breakdown.largest(figures.step.bars, area.height - 2)]
+        self.bars.window(len(self._phases), area.height)
+        selected = self.bars.index if self._focus() is self.bars else None
+        side = [] if area.width < WIDE else [42] if area.width < 170 else [46, 46]
+        main = area.sized(area.width - sum(side), area.height)
+        blocks = [breakdown.step_box(figures.step, figures.ceiling, selected, main)]
+        if len(side) == 2 and figures.device:
+            blocks.append(hardware.device_box(figures.device, side[0], area.height))
+            blocks.append(hardware.host_box(figures.system, figures.threads, side[1], area.height))
+        elif side:
+            blocks.append(_machine(figures, sum(side), area.height))
+        return beside(*blocks)
+
+    def _middle(self, figures: Overview, area: Area) -> Block:
+        width, height, look = area.width, area.height, area.look
+        left, right = shares(width, 2)
+        charts = [*figures.logged, *figures.others]
+        block: Block = []
+        if width < WIDE:
+            first = height if height < 2 * SMALLEST[1] else min(height // 2, 8)
+            times = chart_box(figures.step_times, left, first, look)
+            block = beside(times, _machine(figures, right, first))
+            height -= first
+            first_chart = charts.pop(0)
+        else:
+            first_chart = figures.step_times
+        if height:
+            rest = height * 4 // 9 if height >= 2 * SMALLEST[1] + 2 and charts else 0
+            block += beside(
+                chart_box(first_chart, left, height - rest, look),
+                history_box(figures.history, right, height - rest, look),
+            )
+            block += chart_grid(charts, width, rest, look) if rest else []
+        return block
+
+    def _bottom(self, figures: Overview, area: Area) -> Block:
+        side = 0 if area.width < WIDE else 42 if area.width < 170 else 70
+        focused = self.place is self.findings
+        main = findings_box(self.findings, focused, area.sized(area.width - side, area.height))
+        if not side:
+            return main
+        return beside(main, breakdown.wall_box(figures.wall, area.sized(side, area.height)))
+
+    def draw_without_figures(self, area: Area) -> Block:
+        run, width, height = area.run, area.width, area.height
+        self._phases = []
+        if run.status:
+            headline = "The job ended before its first step"
+            detail = "steptop saw no loop over a DataLoader and no repeated call of a model."
+        elif not run.name:
+            headline, detail = "Connecting", "The run has not answered yet."
+        else:
+            headline = "Waiting for the first step"
+            doing = "is setting up" if run.ranks else "has not begun to train"
+            detail = f"The script {doing}, {units.clock(run.elapsed_s)} after its start."
+        low = 6 if run.findings else 0
+        tail = min(len(run.last_output) + 2, height - low - 6) if run.last_output else 0
+        lines = [[text(line)] for line in run.last_output[len(run.last_output) + 2 - tail :]]
+        self.findings.window(len(run.findings), 1)
+        return [
+            *message_box(self.title, headline, run.error or detail, width, height - tail - low),
+            *(box("Output", lines, width, tail) if tail else []),
+            *(findings_box(self.findings, True, area.sized(width, low)) if low else []),
+        ]
+
+    def _focus(self) -> Cursor:
+        """The bars have it while there is no finding."""
+        return self.findings if self.place is self.findings and self.findings.count else self.bars
+
+    def do_focus(self) -> None:
+        self.place = self.bars if self._focus() is self.findings else self.findings
+
+    def do_move(self, by: int) -> None:
+        """The bars and the findings make one list."""
+        focus = self._focus()
+        if focus is self.findings and by < 0 and not focus.index:
+            self.place = self.bars
+            self.bars.select(self.bars.count - 1)
+        elif focus is self.bars and by > 0 and focus.index >= focus.count - 1:
+            self.place = self.findings
+        else:
+            self.place = focus
+            focus.move(by)
+
+    def do_enter(self) -> Action | None:
+        if self._focus() is self.findings:
+            return ("findings", self.findings.index)
+        return ("lines", self._phases[self.bars.index]) if self._phases else None
+
+
+def _machine(figures: Overview, width: int, height: int) -> Block:
+    if figures.device:
+        return hardware.device_box(figures.device, width, height, figures.system)
+    return hardware.host_box(figures.system, figures.threads, width, height)
