@@ -26,6 +26,7 @@ KEPT_SLOW_SAMPLES = 32
 KEPT_OUTPUT = 32_000
 KEPT_EVENTS = 200
 KEPT_LOGGED_NAMES = 32
+READING_US = 1_000_000  # the time that a reading of the system looks back over
 
 
 def fold(job: JobState, tick: e.Tick) -> None:
@@ -140,7 +141,10 @@ def _begin_pass(rank: RankState, entry: e.PassBegan) -> None:
 def _add_fetches(rank: RankState, entry: e.Fetched) -> None:
     if entry.pass_id not in rank.passes:
         return
-    loop = loop_of(rank, rank.passes[entry.pass_id].loop)
+    one = rank.passes[entry.pass_id]
+    if entry.worker == 0 and entry.listed and one.first_fetch_us is None:
+        one.first_fetch_us = entry.listed[0].wall_us
+    loop = loop_of(rank, one.loop)
     worker = loop.workers.setdefault(entry.worker, WorkerTotals())
     worker.batches += entry.batches
     worker.wall_us += entry.wall_us
@@ -174,8 +178,23 @@ def _add_driver(job: JobState, rank: RankState, entry: e.DriverReading) -> None:
         elapsed_us = job.now_us - rank.driver_at_us
         for reason in entry.throttle_reasons or ():
             rank.throttled_us[reason] = rank.throttled_us.get(reason, 0) + elapsed_us
+        if entry.throttle_reasons and entry.clock_mhz and entry.max_clock_mhz:
+            rank.clock_lost_us += round(elapsed_us * (1 - entry.clock_mhz / entry.max_clock_mhz))
     rank.driver, rank.driver_at_us = entry, job.now_us
     _plot(rank.series, "driver_utilization", job.now_us, entry.utilization)
+
+
+def _add_load(rank: RankState, own: e.ProcessReading, host: e.SystemReading, now_us: int) -> None:
+    loop = rank.loops.get(rank.current_loop)
+    if loop is None or not loop.history or own.cpu is None or host.cpu is None:
+        return
+    stepping = now_us - loop.last_step_us <= max(READING_US, loop.step_times.max_us)
+    if stepping and now_us - loop.history[0].at_us >= READING_US:
+        loop.load.readings += 1
+        loop.load.own += own.cpu
+        loop.load.job += host.cpu
+        loop.load.queued += host.run_queue or 0
+        loop.load.throttled += host.quota_throttled or 0
 
 
 def _add_system(job: JobState, entry: e.SystemReading) -> None:
@@ -187,8 +206,9 @@ def _add_system(job: JobState, entry: e.SystemReading) -> None:
         if process.worker is not None:
             workers.setdefault(process.rank, []).append(process.private)
         elif process.rank in job.ranks:
-            for name in ("rss", "private", "open_files"):
+            for name in ("rss", "private", "anonymous", "open_files"):
                 _plot(job.ranks[process.rank].series, name, job.now_us, getattr(process, name))
+            _add_load(job.ranks[process.rank], process, entry, job.now_us)
     for number, sizes in workers.items():
         if number in job.ranks and None not in sizes:
             total = sum(size or 0 for size in sizes)

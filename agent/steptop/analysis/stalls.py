@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from steptop.analysis.state import JobState, RankState, Stall
+from steptop.analysis.state import JobState, PassState, RankState, Stall
 
 SHORTEST_US = 2_000_000
 KEPT = 16
+BUSY_CORES = 0.15
 
 
 def follow(job: JobState, rank: RankState) -> None:
@@ -19,6 +20,7 @@ def follow(job: JobState, rank: RankState) -> None:
     if stall is None:
         stall = Stall(pulse.phase, pulse.since_us, job.now_us, pulse.pass_id)
         stall.steps, stall.usual_us = pulse.steps, rank.longest_us
+        stall.train_steps = pulse.train_steps
         if len(rank.stalls) == KEPT:
             rank.stalls.remove(min(rank.stalls, key=lambda one: one.until_us - one.since_us))
         rank.stalls.append(stall)
@@ -27,12 +29,28 @@ def follow(job: JobState, rank: RankState) -> None:
     stall.silent = job.now_us - pulse.at_us >= SHORTEST_US
     processes = job.system.processes if job.system else []
     stall.excused |= pulse.debugger or any(p.stopped and p.pid == rank.info.pid for p in processes)
+    awaited_pid = rank.info.pid
     for worker in rank.workers:
         if (worker.pass_id, worker.worker) == (stall.pass_id, stall.worker):
-            stall.index = worker.index
+            stall.index, awaited_pid = worker.index, worker.pid
+    stall.computing = any(p.pid == awaited_pid and (p.cpu or 0) >= BUSY_CORES for p in processes)
+    inside = _pass_under_way(rank)
+    stall.loop, stall.midway = (inside.loop, inside.steps > 0) if inside else (0, False)
     for stack in rank.stacks:
         if stack.at_us >= stall.since_us:
             if stack.worker is None:
                 stall.stack = stack.sites
             elif stack.worker == stall.worker:
                 stall.worker_stack = stack.sites
+
+
+def _pass_under_way(rank: RankState) -> PassState | None:
+    """The latest pass that has steps left to make. A hand-driven iterator may never end."""
+    latest = (rank.passes.get(loop.passes[-1]) for loop in rank.loops.values() if loop.passes)
+    under_way = [
+        one
+        for one in latest
+        if one and one.ended_us is None and (one.length is None or one.steps < one.length)
+        if not rank.loops[one.loop].feeds
+    ]
+    return max(under_way, key=lambda one: one.began_us, default=None)

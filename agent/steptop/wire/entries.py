@@ -302,6 +302,7 @@ class ProcessReading(Packed):
     open_files: int | None = None
     open_files_limit: int | None = None
     stopped: bool = False  # by SIGSTOP or Ctrl+Z
+    anonymous: int | None = None  # resident, and backed by no file
 
 
 class SystemReading(Packed, tag=20):
