@@ -32,6 +32,10 @@ class Histogram(Struct):
     def mean_us(self) -> float | None:
         return self.total_us / self.count if self.count else None
 
+    def counts(self) -> list[tuple[float, int]]:
+        """Each bin's duration, and how many fell into it."""
+        return [(2.0 ** (index / _BINS_PER_DOUBLING), n) for index, n in self.bins.items()]
+
     def quantile_us(self, share: float) -> float | None:
         left = share * self.count
         for index in sorted(self.bins):
