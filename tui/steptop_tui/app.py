@@ -23,7 +23,7 @@ from steptop_tui.terminal import Terminal, borrowed_terminal
 from steptop_tui.widgets.canvas import Canvas
 from steptop_tui.widgets.look import Look
 
-TERMINAL_CHECK_S = 0.5
+CLOSING_CHECK_S = 0.25
 
 
 class CanvasApp(App[None], inherit_bindings=False):
@@ -42,19 +42,25 @@ class CanvasApp(App[None], inherit_bindings=False):
         elif self.console.color_system == "standard":
             colours = "sixteen"
         self.canvas = Canvas(Look(options.ascii, options.light, colours))
-        self._terminal: Terminal | None = None
+        self._must_close: Callable[[], bool] = lambda: False
 
     def compose(self) -> ComposeResult:
         yield self.canvas
 
-    def run_on_terminal(self) -> Terminal:
-        with borrowed_terminal() as self._terminal:
+    def run_on_terminal(self, close_when: Callable[[], bool] | None = None) -> Terminal:
+        with borrowed_terminal() as terminal:
+            self._must_close = lambda: not terminal.check() or bool(close_when and close_when())
             self.run()
-        return self._terminal
+        return terminal
 
     def on_mount(self) -> None:
-        if terminal := self._terminal:
-            self.set_interval(TERMINAL_CHECK_S, lambda: terminal.check() or self.exit())
+        self._check_closing()
+
+    def _check_closing(self) -> None:
+        if self._must_close():
+            self.exit()
+        else:
+            asyncio.get_running_loop().call_later(CLOSING_CHECK_S, self._check_closing)
 
 
 class WatchApp(CanvasApp):
@@ -159,10 +165,11 @@ def watch(
     replay: bool = False,
     speed: float = 1.0,
     interrupt: Callable[[], None] | None = None,
+    close_when: Callable[[], bool] | None = None,
 ) -> Outcome:
-    """Shows a run until the user leaves. The caller closes the source."""
+    """Shows a run until the user leaves, or ``close_when`` says so. The caller closes the source."""
     app = WatchApp(Player(source, replay=replay, speed=speed), _as_possible(options), interrupt)
-    terminal = app.run_on_terminal()
+    terminal = app.run_on_terminal(close_when)
     if app.failure:
         raise app.failure
     return Outcome(interrupted=app.controls.interrupted, terminal_closed=terminal.gone)

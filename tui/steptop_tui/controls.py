@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from steptop.analysis.snapshot.scope import Choice
+from steptop.wire import phases
 from steptop_tui.feed import Frame
 from steptop_tui.keys import KEYS, Key, When
 from steptop_tui.screens.base import View
@@ -131,7 +132,11 @@ class Controls:
         self._open(FindingsView(index))
 
     def do_lines(self, phase: str | None = None) -> None:
-        self._open(LinesView(phase))
+        """The time of data is spent in the workers, not at a line of the loop."""
+        if phase == phases.DATA:
+            self.do_view(1)
+        else:
+            self._open(LinesView(phase))
 
     def do_values(self) -> None:
         self._open(ValuesView())

@@ -22,7 +22,8 @@ TERMS = (
      "waits for earlier work on the device."),
     ("~", "An estimate: only some steps were timed on the device."),
     ("other", "Your code between the phases. Enter on a bar shows its lines."),
-    ("ceiling", "The loop's speed if the device (on the CPU, the model) never waited."),
+    ("ceiling", "How much faster the whole loop, pauses included, would be if the device (on the "
+     "CPU, the model) never waited."),
     ("Whole run", "All time since the script began, by cost."),
 )  # fmt: skip
 
@@ -53,6 +54,8 @@ def step_box(step: Step, ceiling: Ceiling | None, selected: int | None, area: Ar
         rows.append(clickable(table_row(columns, cells), ("lines", one.phase)))
     headings = table_row(figures, [dim(column.heading) for column in figures])
     foot = _basis(step, len(step.bars) - len(bars))
+    if area.run.long_phase and area.run.long_phase.unusual:
+        foot.insert(1, text(" before this wait", "warning"))
     return box(
         _headline(step, area.width - table_width(figures) - 6),
         rows,
@@ -95,7 +98,7 @@ def _ceiling(ceiling: Ceiling | None) -> Row:
         return []
     if ceiling.speedup < max(SMALLEST_SPEEDUP, 1.05):
         return [dim("at its ceiling")]
-    return [dim("ceiling "), text(f"~{ceiling.speedup:.1f}x"), dim(" faster")]
+    return [dim("ceiling "), text(f"~{ceiling.speedup:.1f}x"), dim(" if it never waited")]
 
 
 def wall_box(wall: Parts, area: Area) -> Block:

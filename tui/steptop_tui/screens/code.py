@@ -20,11 +20,6 @@ from steptop_tui.widgets.boxes import (
 from steptop_tui.widgets.figures import place
 from steptop_tui.widgets.rows import Block, Row, dim, gap, text, wrapped
 
-_NO_LINES = {
-    phases.DATA: "The time of data is spent in the dataset: see Workers (2).",
-    **dict.fromkeys(phases.MODEL, "steptop does not look inside the model; torch.profiler does."),
-}
-
 
 class LinesView(View[TopLines]):
     title = "Top lines"
@@ -51,7 +46,9 @@ class LinesView(View[TopLines]):
         rest = [line for line in figures.in_step if line.phase != self.phase]
         rows: list[Row] = []
         if self.phase and not own:
-            why = _NO_LINES.get(self.phase, "No sample has fallen in it.")
+            why = "No sample has fallen in it."
+            if self.phase in phases.MODEL:
+                why = "steptop does not look inside the model; torch.profiler does."
             rows += [*wrapped(f"No lines for {self.phase}. {why}", inner), []]
         sections = (
             (f"In {self.phase}, each step", own),

@@ -90,7 +90,7 @@ class Palette(Prompt):
         return [
             key
             for key in self._commands
-            if all(word in f"{key.words} {key.hint}".casefold() for word in wanted)
+            if all(f" {word}" in f" {key.words} {key.hint}".casefold() for word in wanted)
         ]
 
     @property

@@ -39,9 +39,8 @@ def findings_box(cursor: Cursor, focused: bool, area: Area) -> Block:
         cursor.window(0, room)
         headline = "Nothing to fix" if run.status else "Nothing to fix so far"
         if run.status in ("failed", "killed"):
-            return message_box(
-                "Findings", "", "None. Output (7) may say why the job ended.", *area[:2]
-            )
+            detail = "No finding explains it. Output (7) has what the script said."
+            return message_box("Findings", run.error or "The job did not finish", detail, *area[:2])
         return message_box(
             "Findings", headline, "No stall, leak or bottleneck was found.", *area[:2]
         )

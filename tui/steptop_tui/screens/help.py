@@ -9,7 +9,8 @@ from steptop.analysis.snapshot.scope import Scope
 from steptop_tui.keys import Key
 from steptop_tui.screens.base import Area, View
 from steptop_tui.widgets.boxes import FRAME, box
-from steptop_tui.widgets.rows import Block, Row, beside, text, wrapped
+from steptop_tui.widgets.lists import Scroll
+from steptop_tui.widgets.rows import Block, Row, beside, clickable, text, wrapped
 
 _KEYS_WIDTH = 58
 _EVERYWHERE = (
@@ -25,29 +26,33 @@ class HelpView(View[None]):
     def __init__(self, about: View[Any], keys: Sequence[Key]) -> None:
         super().__init__()
         self._about, self._keys = about, [key for key in keys if key.words]
+        self._terms_shown = False  # where there is no room for both
 
     def figures(self, scope: Scope) -> None:
         return None
 
     def draw(self, figures: None, area: Area) -> Block:
         width, height = area.width, area.height
-        title = f"What {self._about.title} shows"
-        if width < 2 * _KEYS_WIDTH:
-            rows = [*self._terms(width), [], [text("Keys", "bold")], *self._key_rows(width)]
+        title, wide = f"What {self._about.title} shows", width >= 2 * _KEYS_WIDTH
+        side = _KEYS_WIDTH if wide else width
+        terms, keys = self._terms(width - side if wide else width), self._key_rows(side)
+        if not wide:
+            rows, other = (terms, "the keys") if self._terms_shown else (keys, "what it all means")
             shown = [rows[n] for n in self.place.window(len(rows), height - 2)]
-            title += ", and the keys"
-            return box(title, shown, width, height, foot_corner=self.place.position())
-        terms, keys = self._terms(width - _KEYS_WIDTH), self._key_rows(_KEYS_WIDTH)
+            corner = clickable([text("tab ", "accent bold"), text(other)], ("focus",))
+            title = title if self._terms_shown else "Keys"
+            return box(
+                title, shown, width, height, corner=corner, foot_corner=self.place.position()
+            )
         first = self.place.window(max(len(terms), len(keys)), height - 2).start
+        terms, keys = (rows[min(first, max(len(rows) + 2 - height, 0)) :] for rows in (terms, keys))
         return beside(
-            box(
-                title,
-                terms[min(first, max(len(terms) + 2 - height, 0)) :],
-                width - _KEYS_WIDTH,
-                height,
-            ),
-            box("Keys", keys[first:], _KEYS_WIDTH, height, foot_corner=self.place.position()),
+            box("Keys", keys, side, height),
+            box(title, terms, width - side, height, foot_corner=self.place.position()),
         )
+
+    def do_focus(self) -> None:
+        self._terms_shown, self.place = not self._terms_shown, Scroll()
 
     def draw_without_figures(self, area: Area) -> Block:
         return self.draw(None, area)

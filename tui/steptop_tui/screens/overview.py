@@ -10,11 +10,12 @@ from steptop_tui.screens.base import Area, View
 from steptop_tui.screens.findings import findings_box
 from steptop_tui.screens.workers import pool_line
 from steptop_tui.widgets.boxes import box, message_box
-from steptop_tui.widgets.charts import SMALLEST, chart_box, chart_grid, history_box
+from steptop_tui.widgets.charts import SMALLEST, chart_box, history_box
 from steptop_tui.widgets.lists import Cursor
 from steptop_tui.widgets.rows import Action, Block, beside, shares, text
 
 WIDE = 116  # from here on, the device stands beside the bars
+WIDEST = 170  # and from here on, the host too
 _LOWEST_CHART = 5
 
 
@@ -55,7 +56,7 @@ class OverviewView(View[Overview]):
         self._phases = [one.phase for one in breakdown.largest(figures.step.bars, area.height - 2)]
         self.bars.window(len(self._phases), area.height)
         selected = self.bars.index if self._focus() is self.bars else None
-        side = [] if area.width < WIDE else [42] if area.width < 170 else [46, 46]
+        side = [] if area.width < WIDE else _columns(area.width)[2:]
         main = area.sized(area.width - sum(side), area.height)
         blocks = [breakdown.step_box(figures.step, figures.ceiling, selected, main)]
         if len(side) == 2 and figures.device:
@@ -67,28 +68,29 @@ class OverviewView(View[Overview]):
 
     def _middle(self, figures: Overview, area: Area) -> Block:
         width, height, look = area.width, area.height, area.look
-        left, right = shares(width, 2)
-        charts = [*figures.logged, *figures.others]
+        charts = [figures.step_times, *figures.logged, *figures.others]
+        columns = _columns(width)
+        left = columns[0] if width < WIDE else sum(columns[:2])
         block: Block = []
         if width < WIDE:
             first = height if height < 2 * SMALLEST[1] else min(height // 2, 8)
-            times = chart_box(figures.step_times, left, first, look)
-            block = beside(times, _machine(figures, right, first))
+            times = chart_box(charts.pop(0), left, first, look)
+            block = beside(times, _machine(figures, width - left, first))
             height -= first
-            first_chart = charts.pop(0)
-        else:
-            first_chart = figures.step_times
+        rest = height * 4 // 9 if height >= 2 * SMALLEST[1] + 2 and len(charts) > 1 else 0
         if height:
-            rest = height * 4 // 9 if height >= 2 * SMALLEST[1] + 2 and charts else 0
             block += beside(
-                chart_box(first_chart, left, height - rest, look),
-                history_box(figures.history, right, height - rest, look),
+                history_box(figures.history, left, height - rest, look),
+                chart_box(charts.pop(0), width - left, height - rest, look),
             )
-            block += chart_grid(charts, width, rest, look) if rest else []
+        if rest:
+            charts = charts[: len(columns)]
+            pairs = zip(charts, shares(width, len(charts)), strict=True)
+            block += beside(*(chart_box(chart, part, rest, look) for chart, part in pairs))
         return block
 
     def _bottom(self, figures: Overview, area: Area) -> Block:
-        side = 0 if area.width < WIDE else 42 if area.width < 170 else 70
+        side = 0 if area.width < WIDE else _columns(area.width)[-1]
         focused = self.place is self.findings
         main = findings_box(self.findings, focused, area.sized(area.width - side, area.height))
         if not side:
@@ -140,6 +142,11 @@ class OverviewView(View[Overview]):
         if self._focus() is self.findings:
             return ("findings", self.findings.index)
         return ("lines", self._phases[self.bars.index]) if self._phases else None
+
+
+def _columns(width: int) -> list[int]:
+    """The widths that all rows of boxes share, so that their edges line up."""
+    return shares(width, 2 if width < WIDE else 3 if width < WIDEST else 4)
 
 
 def _machine(figures: Overview, width: int, height: int) -> Block:

@@ -130,10 +130,9 @@ def _ending(run: Summary) -> Row:
         return [text(f" The job finished after {units.duration(run.elapsed_s)}.", "good")]
     if run.status == "truncated":
         return [text(" The recording stops short: how the job ended is unknown.", "warning")]
-    code = "" if run.exit_code is None else f" (exit code {run.exit_code})"
-    verb = "was killed" if run.status == "killed" else "failed"
+    code = "" if run.exit_code is None else f" (exit {run.exit_code})"
     error = f": {run.error}" if run.error else "."
-    return [text(f" The job {verb}{code}{error}", "critical bold", ("view", 6))]
+    return [text(f" {(run.status or '').capitalize()}{code}{error}", "critical bold", ("view", 6))]
 
 
 def _long_phase(phase: LongPhase) -> Row:
@@ -191,7 +190,7 @@ def _footer(controls: Controls, width: int) -> Row:
     ]
     if controls.dialog:
         hints = [_hint([key], key.hint) for key in controls.dialog.keys]
-    return spread([gap(), *joined(hints, width - width_of(age) - 2)], age, width)
+    return spread([gap(), *joined(hints, width - width_of(age) - 3)], age, width)
 
 
 def _wording(hint: str, controls: Controls) -> str:

@@ -34,9 +34,10 @@ from steptop_tui.widgets.rows import (
     gap,
     joined,
     text,
+    width_of,
 )
 
-_NARROWEST_CELL = 19
+_NARROWEST_CELL = 14
 _DETAIL_HEIGHT = 4
 
 
@@ -96,7 +97,7 @@ class RanksView(View[Ranks]):
             width,
             low,
             corner=[dim(f"a full bar is {units.duration_us(scale_us)}")] if any(names) else [],
-            foot=joined(legend(names, area.look), width - FRAME),
+            foot=joined(legend(names, area.look), width - 6 - width_of(self.cursor.position())),
             foot_corner=self.cursor.position(),
         )
         rest = chart_box(chart, width, room - low, area.look) if chart and low < room else []
@@ -135,11 +136,9 @@ class RanksView(View[Ranks]):
         rows: list[Row] = [[] for _ in range(down)]
         for index, n in enumerate(self.cursor.window(len(members), across * down)):
             one, length = members[n], cell - digits - 2 - 9 * timed
-            row = [
-                *self._label(one, n, digits),
-                *stacked_bar(one.parts, scale_us, length, area.look),
-            ]
-            row += fit([dim(units.duration_us(one.step_us))], 9, right=True) if timed else []
+            row = self._label(one, n, digits)
+            row += [*fit([dim(units.duration_us(one.step_us))], 8, True), gap()] if timed else []
+            row += stacked_bar(one.parts, scale_us, length, area.look)
             rows[index % down] += [
                 *([gap()] if index >= down else []),
                 *clickable(row, ("select", n)),

@@ -58,7 +58,7 @@ class SystemView(View[System]):
 
     def draw(self, figures: System, area: Area) -> Block:
         width, height = area.width, area.height
-        top = 9 if height < 28 or not figures.device or not figures.device.driver else 13
+        top = 9 if height < 28 or not figures.device or not figures.device.driver else 12
         widths = shares(width, 3 if figures.device and width >= 116 else 2)
         boxes = [hardware.host_box(figures.reading, figures.info.threads, widths[0], top)]
         if figures.device:

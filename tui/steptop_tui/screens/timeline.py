@@ -7,8 +7,9 @@ from steptop.analysis.snapshot.scope import Scope
 from steptop.analysis.snapshot.step import in_order
 from steptop.analysis.snapshot.timeline import Piece, StepMark, Timeline, timeline
 from steptop.analysis.steps import KEPT_STRETCHES
+from steptop.wire import phases
 from steptop_tui.screens.base import Area, View
-from steptop_tui.widgets.bars import chip, legend
+from steptop_tui.widgets.bars import bar, chip, legend
 from steptop_tui.widgets.boxes import (
     FRAME,
     Column,
@@ -46,7 +47,7 @@ _TICK_US = 250_000
 
 class TimelineView(View[Timeline]):
     title = "Timeline"
-    opens = "go to slow step"
+    opens = "slow step"
     terms = (
         ("host", "What Python was doing. A phase here includes its waits for the device."),
         ("device", "When the device did the work of each phase; dots are idle time. Work that lies "
@@ -72,7 +73,7 @@ class TimelineView(View[Timeline]):
         window = self._window(figures, width - FRAME - _LABEL)
         self._shown, self._first_rank = (figures, window), area.run.position == 0
         step = self._described(figures, window)
-        low = 9 if height < 28 else 13
+        low = 9 if height < 28 else 12
         lanes = self._lanes(figures, window, step, area.sized(width, height - low))
         spare = height - low - len(lanes)
         if spare < SMALLEST[1]:
@@ -84,7 +85,9 @@ class TimelineView(View[Timeline]):
         return lanes + below + (chart_box(figures.times, width, spare, area.look) if spare else [])
 
     def _window(self, figures: Timeline, columns: int) -> Window:
-        length_us = self._length_us or round_up(figures.usual_step_us * columns / _COLUMNS_A_STEP)
+        stalled_us = figures.last_us - figures.steps[-1].end_us if figures.steps else 0
+        usual_us = max(figures.usual_step_us * columns / _COLUMNS_A_STEP, 1.2 * stalled_us)
+        length_us = self._length_us or round_up(max(usual_us, _SHORTEST_US))
         end_us = figures.last_us if self._end_us is None else self._end_us
         return Window(end_us - length_us, end_us, columns)
 
@@ -220,14 +223,17 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
     columns = [Column("", 12, False), Column("host", 8), Column("cost", 8)]
     columns += [Column("idle", 8)] if on_device else []
     room = area.width - FRAME - table_width(columns) - 2
-    columns += [Column("line", room, False)] if room >= 10 else []
+    length = room - 26 if room >= 36 else 0
+    columns += [Column("line", 24 if length else room, False)] if room >= 10 else []
+    columns += [Column("share of the cost", length, False)] if length else []
     rows = [table_heading(columns)]
     largest = sorted(step.spans, key=lambda span: -max(span.cost_us, span.host_us))
     for span in (one for one in step.spans if one in largest[: area.height - 3]):
         cells: list[str | Row] = [chip(span.phase, area.look), units.duration_us(span.host_us)]
         cells.append(mark + units.duration_us(span.cost_us))
-        cells += [f"~{units.duration_us(span.idle_us)}"] if on_device else []
-        rows.append(table_row(columns, [*cells, [dim(place(span.where, room))]]))
+        share = bar(span.phase, span.cost_us / max(step.cost_us, 1), length, area.look)
+        cells += ["~" * bool(span.idle_us) + units.duration_us(span.idle_us)] if on_device else []
+        rows.append(table_row(columns, [*cells, [dim(place(span.where, min(room, 24)))], share]))
     title = [text(f"Step {step.number}", "bold"), dim(f" {step.loop}")]
     corner = [text(mark + units.duration_us(step.cost_us), "bold")]
     foot = [text(why, "accent")] if on_device and (why := _reading(step)) else []
@@ -241,5 +247,6 @@ def _reading(step: StepMark) -> str | None:
     if idle and idle.idle_us > _WORTH_SAYING * step.cost_us:
         return f"the device sat idle {units.duration_us(idle.idle_us)} during {idle.phase}"
     if wait and (wait_us := wait.host_us - wait.cost_us) > _WORTH_SAYING * step.cost_us:
-        return f"{wait.phase} overlapped {units.duration_us(wait_us)} of earlier device work"
+        how = "waited {} for" if wait.phase == phases.TRANSFER else "overlapped {} of"
+        return f"{wait.phase} {how.format(units.duration_us(wait_us))} earlier device work"
     return None

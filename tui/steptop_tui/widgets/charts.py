@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from steptop.analysis import units
 from steptop.analysis.snapshot.charts import Chart, History, Unit
 from steptop_tui.widgets import figures
-from steptop_tui.widgets.bars import FROM_BELOW, stack
+from steptop_tui.widgets.bars import FROM_BELOW, legend, stack
 from steptop_tui.widgets.boxes import FRAME, box, message_box
 from steptop_tui.widgets.look import Look
-from steptop_tui.widgets.rows import Block, Row, Span, beside, dim, runs, shares, text
+from steptop_tui.widgets.rows import Block, Row, Span, beside, dim, joined, runs, shares, text
 
 LABEL = 7  # columns for the figures of an axis, where they fit in that
 SMALLEST = (38, 6)
@@ -91,7 +92,12 @@ def history_box(history: History, width: int, height: int, look: Look) -> Block:
         for y, label in enumerate(labels)
     ]
     first, last = [dim(f"step {history.first_step:,}")], [dim(f"{history.last_step:,}")]
-    return box(title, rows, width, height, corner=[dim("cost")], foot=first, foot_corner=last)
+    totals_us: Counter[str] = Counter()
+    for parts in history.columns:
+        totals_us.update(dict(parts))
+    names = [name for name, us in totals_us.most_common() if us > sum(totals) / 100]
+    corner = joined(legend(names, look), width - len(title) - 7)
+    return box(title, rows, width, height, corner=corner, foot=first, foot_corner=last)
 
 
 def _range(chart: Chart) -> tuple[float, float]:
@@ -107,7 +113,7 @@ def _range(chart: Chart) -> tuple[float, float]:
 
 def _labels(low: float, high: float, unit: Unit, height: int) -> list[str]:
     marks = {height - 1: low, 0: high}
-    if height >= 5 and height % 2:
+    if height >= 8 or height in (5, 7):
         marks[height // 2] = (low + high) / 2
     labels = [figures.value(marks[y], unit) if y in marks else "" for y in range(height)]
     labels = ["0" if marks.get(y) == 0 else label for y, label in enumerate(labels)]
@@ -116,15 +122,21 @@ def _labels(low: float, high: float, unit: Unit, height: int) -> list[str]:
 
 
 def _resampled(chart: Chart, count: int) -> list[float | None]:
-    """One value a dot. Where several share a dot, NaN wins, and then the highest."""
+    """One value a dot. Where several share a dot, NaN wins, and then the most unusual."""
     values, size = chart.values, len(chart.values)
-    if size <= count:
+    if size <= count and chart.unit == "number":
         return [_between(values, x * (size - 1) / max(count - 1, 1)) for x in range(count)]
-    result: list[float | None] = []
-    for x in range(count):
-        known = [v for v in values[x * size // count : (x + 1) * size // count] if v is not None]
-        result.append(math.nan if any(map(math.isnan, known)) else max(known, default=None))
-    return result
+    if size <= count:
+        return [values[x * size // count] for x in range(count)]
+    finite = sorted(v for v in values if v is not None and math.isfinite(v)) or [0]
+    usual = finite[len(finite) // 2]
+
+    def oddness(amount: float | None) -> float:
+        return -1 if amount is None else math.inf if math.isnan(amount) else abs(amount - usual)
+
+    return [
+        max(values[x * size // count : (x + 1) * size // count], key=oddness) for x in range(count)
+    ]
 
 
 def _between(values: Sequence[float | None], at: float) -> float | None:

@@ -60,7 +60,7 @@ SWATCHES = {
     phases.PROBE: Swatch("grey", "p"),
     phases.UNKNOWN: Swatch("grey", "?"),
     "evaluation": Swatch("sky", "e"),
-    "steps": Swatch("blue", "s"),
+    "steps": Swatch("grey", "s"),
     "collate": Swatch("vermilion", "+"),
 }
 _OWN_COLOURS = ("vermilion", "green", "yellow", "grey")
@@ -94,7 +94,9 @@ class Look:
     def fill(self, phase: str) -> tuple[str, str]:
         """The character and style that a phase is painted with."""
         colour, fill = swatch(phase)
-        return fill, f"{colour}-shade on {colour}" if self.smooth and fill != "█" else colour
+        if not self.smooth or fill == "█":
+            return fill, colour
+        return fill, f"{colour} on {colour}-shade" if fill == "▓" else f"{colour}-shade on {colour}"
 
     def lettering(self, phase: str) -> str:
         """The style of words that are written on a phase's fill."""
@@ -129,7 +131,7 @@ def _style(words: str, light: bool, colours: str) -> Style:
 def _colour(name: str, tone: str, light: bool) -> str:
     colour = parse_rgb_hex(PALETTE[name][light])
     if tone == "shade":
-        colour = blend_rgb(colour, parse_rgb_hex("000000"), 0.16)
+        colour = blend_rgb(colour, parse_rgb_hex("000000"), 0.12)
     elif tone == "faint":
         colour = blend_rgb(colour, parse_rgb_hex("FFFFFF" if light else "101418"), 0.6)
     return colour.hex
