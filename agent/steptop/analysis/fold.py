@@ -145,7 +145,10 @@ def _add_fetches(rank: RankState, entry: e.Fetched) -> None:
     if entry.worker == 0 and entry.listed and one.first_fetch_us is None:
         one.first_fetch_us = entry.listed[0].wall_us
     loop = loop_of(rank, one.loop)
-    worker = loop.workers.setdefault(entry.worker, WorkerTotals())
+    if entry.worker == e.IN_PROCESS:
+        worker = loop.in_process
+    else:
+        worker = loop.workers.setdefault(entry.worker, WorkerTotals())
     worker.batches += entry.batches
     worker.wall_us += entry.wall_us
     worker.cpu_us += entry.cpu_us
@@ -206,8 +209,10 @@ def _add_system(job: JobState, entry: e.SystemReading) -> None:
         if process.worker is not None:
             workers.setdefault(process.rank, []).append(process.private)
         elif process.rank in job.ranks:
-            for name in ("rss", "private", "anonymous", "open_files"):
+            for name in ("rss", "private", "open_files"):
                 _plot(job.ranks[process.rank].series, name, job.now_us, getattr(process, name))
+            if process.open_files_limit:
+                job.ranks[process.rank].open_files_limit = process.open_files_limit
             _add_load(job.ranks[process.rank], process, entry, job.now_us)
     for number, sizes in workers.items():
         if number in job.ranks and None not in sizes:

@@ -135,6 +135,7 @@ class LoopState(Struct):
     pause_us: dict[str, int] = {}  # time since its latest step, split as PassState.pause_us
     paused_us: dict[str, int] = {}  # all finished pauses together
     workers: dict[int, WorkerTotals] = {}
+    in_process: WorkerTotals = field(default_factory=WorkerTotals)  # some batches of no worker
     slow_samples: dict[int, SlowSample] = {}  # by index
     batch_bytes: int | None = None
     feeds: int = 0  # the loop whose steps read this loader beside their own
@@ -215,11 +216,11 @@ class RankState(Struct):
     driver: entries.DriverReading | None = None
     throttled_us: dict[str, int] = {}  # by reason
     driver_at_us: int = 0
-    # "rss", "private", "anonymous", "open_files", "workers_private", "device_allocated",
-    # "driver_utilization"
+    # "rss", "private", "open_files", "workers_private", "device_allocated", "driver_utilization"
     series: dict[str, Series] = {}
     first_step_us: int | None = None  # when it ended
     ended: entries.RankEnded | None = None
+    open_files_limit: int | None = None
     clock_lost_us: int = 0  # throttled time, weighted by how far the clock was below its maximum
 
     @property

@@ -187,6 +187,9 @@ class Fetch(Packed):
     samples: int = 0
 
 
+IN_PROCESS: Final = -1  # Fetched.worker of a loader without workers; only some batches are timed
+
+
 class Fetched(Packed, tag=10):
     """A worker's new batches. The totals also cover batches too quick to be listed."""
 
@@ -302,7 +305,6 @@ class ProcessReading(Packed):
     open_files: int | None = None
     open_files_limit: int | None = None
     stopped: bool = False  # by SIGSTOP or Ctrl+Z
-    anonymous: int | None = None  # resident, and backed by no file
 
 
 class SystemReading(Packed, tag=20):
