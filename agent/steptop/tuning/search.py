@@ -292,10 +292,11 @@ class Search:
     def _confirm(self) -> None:
         """A narrow lead may be noise, or a cache that the first trial found cold."""
         leader, own = self._leader, self._rows[self._start]
-        if leader and self._as_run(leader.settings) != self._start:
-            if _rate(own) * (1 + TIE) < _rate(leader) < _rate(own) * (1 + CLOSE_CALL):
+        if leader and _rate(own) * (1 + TIE) < _rate(leader) < _rate(own) * (1 + CLOSE_CALL):
+            rival = self._as_run(leader.settings)
+            if rival != self._start:
                 self._try(self._start)
-                self._try(self._as_run(leader.settings))
+                self._try(rival)
 
 
 def _rate(trial: Trial) -> float:

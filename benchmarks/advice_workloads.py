@@ -1,0 +1,55 @@
+"""The workloads of advice.py. Times are for one batch."""
+
+from dataclasses import dataclass, field
+
+
+def grid(counts, **others):
+    """Each number of workers, with and without persistence."""
+    return [
+        {"num_workers": count, "persistent_workers": kept, **others}
+        for count in counts
+        for kept in ((False, True) if count else (False,))
+    ]
+
+
+@dataclass(frozen=True)
+class Workload:
+    settings: dict = field(default_factory=dict)  # of the loader as written
+    wait_s: float = 0.0
+    cpu_s: float = 0.0
+    every: int = 0  # one batch in so many waits six times as long
+    connect_s: float = 0.0  # in each worker as it starts
+    sharing: str | None = None
+    device: str = "cpu"
+    width: int = 768
+    depth: int = 5
+    threads: int = 1
+    batches: int = 40
+    epochs: int = 3
+    fault: str | None = None  # in the loop, where no setting of the loader cures it
+    line_s: float = 0.0
+    sweep: list = field(default_factory=lambda: grid([0, 1, 2, 4, 8]))
+
+
+SIM = {"device": "sim", "width": 512, "depth": 1}
+
+WORKLOADS = {
+    "io-bound": Workload(wait_s=0.045),
+    "cpu-bound": Workload(cpu_s=0.03),
+    "uneven-io": Workload({"num_workers": 1}, wait_s=0.025, every=7),
+    "startup-bound": Workload({"num_workers": 2}, wait_s=0.02, connect_s=1.1, batches=30),
+    "teardown-bound": Workload(
+        {"num_workers": 1, "multiprocessing_context": "spawn"},
+        wait_s=0.01,
+        sharing="file_system",
+        epochs=2,
+        sweep=grid([0, 1], multiprocessing_context="spawn")
+        + grid([1, 2], multiprocessing_context="fork"),
+    ),
+    "device-starved": Workload(wait_s=0.1, batches=24, epochs=2, **SIM),
+    "device-optimal": Workload(wait_s=0.015, batches=30, epochs=2, **SIM),
+    "cpu-optimal": Workload({"num_workers": 1, "persistent_workers": True}, wait_s=0.004),
+    "restarted": Workload({"num_workers": 1}, epochs=2, fault="loader-restarted", sweep=[]),
+    "read-back": Workload(batches=30, epochs=2, fault="sync-stall", line_s=0.025, sweep=[], **SIM),
+    "slow-line": Workload(fault="slow-code", line_s=0.015, sweep=[]),
+}
