@@ -117,7 +117,6 @@ class System(Sensor):
             open_files=one.open_files,
             open_files_limit=one.open_files_limit,
             stopped=one.stopped,
-            anonymous=one.anonymous,
         )
 
     def _tree_memory(self, targets: Targets, samples: dict[int, Sample]) -> int | None:
