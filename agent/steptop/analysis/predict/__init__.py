@@ -1,13 +1,37 @@
 """What a change would gain. Where the model cannot tell, the answer is ``None``."""
 
+from steptop.analysis.predict.changes import (
+    gain_from_loader,
+    gain_from_one_iterator,
+    gain_from_shorter_steps,
+)
 from steptop.analysis.predict.gains import (
+    FEWEST_STEPS,
     Ceiling,
     Gain,
     ceiling,
     costs_known,
     gain_from_saving,
+    steady_us,
     work_us,
 )
 from steptop.analysis.predict.model import Pipeline
+from steptop.analysis.predict.observed import loader_of, observe, passes_of
 
-__all__ = ["Ceiling", "Gain", "Pipeline", "ceiling", "costs_known", "gain_from_saving", "work_us"]
+__all__ = [
+    "FEWEST_STEPS",
+    "Ceiling",
+    "Gain",
+    "Pipeline",
+    "ceiling",
+    "costs_known",
+    "gain_from_loader",
+    "gain_from_one_iterator",
+    "gain_from_saving",
+    "gain_from_shorter_steps",
+    "loader_of",
+    "observe",
+    "passes_of",
+    "steady_us",
+    "work_us",
+]

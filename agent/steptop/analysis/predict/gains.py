@@ -33,10 +33,18 @@ def work_us(rank: RankState) -> int:
     return sum(times.cost_us for name, times in rank.phases.items() if name not in _NOT_WORK)
 
 
+def steady_us(loop: LoopState, phase: str | None = None) -> int:
+    """The cost of one phase, or of whole steps, after the first step."""
+    if phase is None:
+        return sum(steady_us(loop, name) for name in loop.phases.keys() - phases.NOT_STEP_TIME)
+    total, first = loop.phases.get(phase), loop.warmup.get(phase)
+    return (total.cost_us if total else 0) - (first.cost_us if first else 0)
+
+
 def gain_from_saving(rank: RankState, saved_us: dict[str, float]) -> Gain | None:
-    """The gain from taking that much cost out of each of these phases."""
+    """The gain from taking that much cost out of each of these phases. Less than 0 adds some."""
     before = {name: t.cost_us for name, t in rank.phases.items() if name not in _NOT_WORK}
-    after = {name: max(0.0, cost_us - saved_us.get(name, 0)) for name, cost_us in before.items()}
+    after = {n: max(0.0, before.get(n, 0) - saved_us.get(n, 0)) for n in (*before, *saved_us)}
     left_us = sum(after.values())
     if left_us <= 0 or sum(before.values()) < SMALLEST_SPEEDUP * left_us:
         return None

@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from steptop.analysis.finding import Finding
-from steptop.analysis.rules import ordering
+from steptop.analysis.rules import (  # noqa: F401 - importing a family registers its rules
+    device,
+    failures,
+    growth,
+    host,
+    ordering,
+    passes,
+    ranks,
+    slowdown,
+    supply,
+    workers,
+)
 from steptop.analysis.rules.base import RULES
 from steptop.analysis.rules.case import Case
 from steptop.analysis.state import JobState
@@ -21,13 +32,13 @@ def diagnose(hosts: Sequence[JobState]) -> list[Finding]:
     limits = {name: one.threshold.default for name, one in RULES.items() if one.threshold}
     limits.update(settings.thresholds)
 
-    ranks: list[Case] = []
+    peers: list[Case] = []
     firsts: list[Case] = []
     for job in hosts:
-        local = [Case(job, job.ranks[number], ranks, limits) for number in sorted(job.ranks)]
-        ranks += local
+        local = [Case(job, job.ranks[number], peers, limits) for number in sorted(job.ranks)]
+        peers += local
         firsts += local[:1]
-    cases = {"rank": ranks, "host": firsts, "job": firsts[:1]}
+    cases = {"rank": peers, "host": firsts, "job": firsts[:1]}
     found = [f for one in RULES.values() for case in cases[one.per] for f in one.check(case)]
     # An ignored cause still accounts for its symptoms, whose advice would be wrong.
     causes = ordering.without_symptoms(ordering.merge_ranks(found))

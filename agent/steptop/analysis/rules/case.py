@@ -8,11 +8,9 @@ from typing import Any
 
 from steptop.analysis import units
 from steptop.analysis.finding import Finding, Severity
-from steptop.analysis.predict import Gain, costs_known, work_us
+from steptop.analysis.predict import FEWEST_STEPS, Gain, costs_known, work_us
 from steptop.analysis.state import JobState, LoopState, RankState
-from steptop.wire import phases
 
-FEWEST_STEPS = 5
 LEAST_LOST_US = 1_000_000
 LEAST_RUN_SHARE = 0.05
 
@@ -101,19 +99,11 @@ class Case:
             where=where,
             lost_s=None if lost_us is None else seconds(lost_us),
             share=None if lost_us is None else round(self.run_share(lost_us), 4),
-            predicted_speedup=gain and gain.speedup,
-            next_bottleneck=gain and gain.next_bottleneck,
+            predicted_speedup=gain.speedup if gain else None,
+            next_bottleneck=gain.next_bottleneck if gain else None,
             **{"rank": self.number, "subject": where or "", **fields},
         )
 
 
 def seconds(microseconds: float) -> float:
     return round(microseconds / 1e6, 6)
-
-
-def steady_us(loop: LoopState, phase: str | None = None) -> int:
-    """The cost of one phase, or of whole steps, after the first step."""
-    if phase is None:
-        return sum(steady_us(loop, name) for name in loop.phases.keys() - phases.NOT_STEP_TIME)
-    total, first = loop.phases.get(phase), loop.warmup.get(phase)
-    return (total.cost_us if total else 0) - (first.cost_us if first else 0)

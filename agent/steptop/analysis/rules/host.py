@@ -1,0 +1,240 @@
+"""Time that the training process spends on things other than the model and its data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from steptop.analysis import predict, units
+from steptop.analysis.finding import Finding
+from steptop.analysis.rules.base import LINE_SHARE, Threshold, rule
+from steptop.analysis.rules.case import Case, seconds
+from steptop.analysis.rules.patience import interrupted_us, is_collective
+from steptop.analysis.state import Line, LoopState
+from steptop.wire import phases
+from steptop.wire.entries import PLAIN, READBACK, WAITING
+
+SHORTEST_LINE_US = 1000  # in a tiny step, some trivial line always has a large share
+RARER_SAVES = 5
+
+
+@rule("slow-code", LINE_SHARE)
+def slow_code(case: Case) -> Iterator[Finding]:
+    """One line of your code, outside the loader, the model and the optimizer, takes a large share
+    of the time, in the step or between passes. Logging, metrics, plots and uploads are the usual
+    ones. The line comes from stack samples, and is the innermost that is yours.
+
+    It must have been slow more than once, and take at least 1 ms a time. Work that you have named
+    with `steptop.phase` is not reported, nor is work that is hidden behind the device's.
+    """
+    limit = case.limits["slow-code"]
+    for loop in case.costed_loops:
+        if phases.FORWARD not in loop.phases and phases.COMPILED not in loop.phases:
+            continue  # the model itself is among the lines
+        total_us = predict.steady_us(loop) - interrupted_us(case, loop.id)
+        for site, line in loop.lines.items():
+            if _is_slow(case, site, line, total_us, limit):
+                yield _slow_line(case, site, line, loop)
+    if total_us := sum(loop.cost_us for loop in case.costed_loops):
+        for site, line in case.rank.lines.items():
+            if _is_slow(case, site, line, total_us, limit):
+                yield _slow_line(case, site, line, None)
+
+
+def _own_us(line: Line) -> int:
+    """Neither a wait for the device nor work that the line only queued."""
+    return min(line.cost_us, line.host_us)
+
+
+def _is_slow(case: Case, site: int, line: Line, total_us: int, limit: float) -> bool:
+    lost_us = _own_us(line)
+    if line.phase != phases.OTHER or not case.matters(lost_us, total_us, limit):
+        return False
+    if line.call not in (PLAIN, WAITING) and (case.on_device or line.call != READBACK):
+        return False
+    repeats = line.count > 1 and 4 * (line.host_us - line.max_us) >= line.host_us
+    excused = any(stall.excused and stall.site == site for stall in case.rank.stalls)
+    noticeable = lost_us >= SHORTEST_LINE_US * line.count
+    return repeats and noticeable and not excused and not is_collective(case, site)
+
+
+def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:
+    lost_us, code = _own_us(line), case.code(site)
+    each = units.duration_us(lost_us / line.count)
+    if loop:
+        gain = predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, lost_us)
+    else:
+        gain = predict.gain_from_saving(case.rank, {phases.OTHER: lost_us})
+    unit, every = ("step", 50) if loop else ("epoch", 5)
+    doing = "sleeps or waits" if line.call == WAITING else "runs"
+    return case.finding(
+        "slow-code",
+        f"One line {'in the step' if loop else 'between passes'} takes {case.loss(lost_us, loop)}.",
+        "If training does not need it every time, run it less often or in the background. "
+        "If it does, name it with steptop.phase().",
+        site=site,
+        lost_us=lost_us,
+        gain=gain,
+        cause=f"{f'`{code}`' if code else 'It'} {doing} for {each} a time, {line.count:,} times.",
+        change=f"if {unit} % {every} == 0:\n    {code or '...'}",
+        catch="The speed-up is that of removing the line, if training can do without it.",
+        evidence={
+            "code": code,
+            "each_s": seconds(lost_us / line.count),
+            "count": line.count,
+            "between_passes": loop is None,
+        },
+    )
+
+
+@rule("gc-pauses", LINE_SHARE, explains=("slow-code",), precedes=("slow-code", "launch-bound"))
+def gc_pauses(case: Case) -> Iterator[Finding]:
+    """Python's garbage collector stops the training thread. A full collection visits every object
+    that the process holds, so it is slow beside a large dataset of lists and dictionaries.
+
+    If your code calls `gc.collect()`, the finding points at that line: tensors are freed without it
+    unless they are part of a reference cycle. Otherwise `gc.freeze()` after setup takes the
+    long-lived objects out of every later collection.
+    """
+    for loop in case.costed_loops:
+        paused_us = lost_us = sum(line.host_us for line in loop.gc.values())
+        if case.on_device:  # a pause costs nothing while the device has work
+            lost_us = min(lost_us, loop.busy.total_us - loop.busy.low_us)
+        if not case.matters(lost_us, loop.cost_us, case.limits["gc-pauses"]):
+            continue
+        site, line = max(loop.gc.items(), key=lambda item: item[1].host_us)
+        # A collection that starts by itself lies inside some other phase, which one is not known.
+        phase = phases.OTHER if site else max(loop.phases, key=lambda p: loop.phases[p].cost_us)
+        saved_us = lost_us * line.host_us / paused_us
+        each = units.duration_us(line.host_us / max(line.count, 1))
+        yield case.finding(
+            "gc-pauses",
+            f"Garbage collection takes {'up to ' * case.on_device}{case.loss(lost_us)}.",
+            "Remove this gc.collect(), or call it once an epoch."
+            if site
+            else "Call gc.freeze() once, after the dataset and the model are built.",
+            site=site or loop.site,
+            lost_us=lost_us,
+            gain=predict.gain_from_shorter_steps(case.rank, loop, phase, saved_us)
+            if site and not case.on_device
+            else None,
+            cause=f"{'This line ran' if site else 'Python started'} "
+            f"{units.counted(line.count, 'collection')} of {each} each.",
+            change="if step % 1000 == 0:\n    gc.collect()"
+            if site
+            else "gc.collect()\ngc.freeze()",
+            catch="Tensors in reference cycles are freed later, so peak memory may rise."
+            if site
+            else "Cycles among the frozen objects are never freed.",
+            evidence={"collections": line.count, "explicit": bool(site)},
+        )
+
+
+@rule("checkpoint-stall", Threshold(0.25, "share", "of the loops' cost"))
+def checkpoint_stall(case: Case) -> Iterator[Finding]:
+    """Training stands still while checkpoints are written. A single save is never reported.
+
+    Save less often, save to a local disk and copy in the background, or use
+    `torch.distributed.checkpoint.async_save`.
+    """
+    saving, loops = case.rank.phases.get(phases.CHECKPOINT), case.rank.loops.values()
+    loops_us = sum(loop.cost_us for loop in loops if loop.kind != "load")
+    if not saving or not loops_us:
+        return
+    if not case.matters(saving.cost_us, loops_us, case.limits["checkpoint-stall"]):
+        return
+    saves = [
+        (site, line)
+        for lines in (case.rank.lines, *(loop.lines for loop in loops))
+        for site, line in lines.items()
+        if line.phase == phases.CHECKPOINT and line.count > 1
+    ]
+    lost_us, count = sum(_own_us(line) for _, line in saves), sum(one.count for _, one in saves)
+    if not case.matters(lost_us, loops_us, case.limits["checkpoint-stall"]):
+        return
+    site, line = max(saves, key=lambda item: item[1].cost_us)
+    owner = next((loop for loop in loops if loop.lines.get(site) is line), None)
+    due = f"epoch % {RARER_SAVES}"
+    if owner:
+        due = f"step % {RARER_SAVES * round(owner.steps / line.count)}"
+    kept = math.ceil(line.count / RARER_SAVES) / line.count
+    yield case.finding(
+        "checkpoint-stall",
+        f"Saving checkpoints takes {case.loss(lost_us)}.",
+        "Save a fifth as often, or to a faster disk.",
+        site=site,
+        lost_us=lost_us,
+        gain=predict.gain_from_saving(case.rank, {phases.CHECKPOINT: _own_us(line) * (1 - kept)}),
+        cause=f"Training stood still for {count:,} saves of {units.duration_us(lost_us / count)}.",
+        change=f"if {due} == 0:\n    {case.code(site) or 'torch.save(...)'}",
+        catch="A crash then loses more work.",
+        evidence={"saves": count, "each_s": seconds(lost_us / count)},
+    )
+
+
+@rule("recompiles", Threshold(5, "number", "compilations of one function"), precedes=("slowdown",))
+def recompiles(case: Case) -> Iterator[Finding]:
+    """`torch.compile` keeps compiling the same function, because a shape or a Python value that it
+    was specialized on keeps changing. After eight versions PyTorch gives up by default, and runs
+    new cases uncompiled.
+
+    A few compilations are normal: for training, for evaluation and for a short last batch.
+    `TORCH_LOGS=recompiles` prints the reason for each.
+    """
+    first_step_us = case.rank.first_step_us
+    again = {
+        site: one
+        for site, one in case.rank.compiles.items()
+        if one.count >= case.limits["recompiles"]
+        if first_step_us is not None and one.last_at_us > first_step_us
+    }
+    if not again:
+        return
+    site, worst = max(again.items(), key=lambda item: item[1].total_us - item[1].first_us)
+    lost_us = sum(one.total_us - one.first_us for one in again.values())
+    yield case.finding(
+        "recompiles",
+        f"{worst.function} was compiled {worst.count} times, which cost {case.loss(lost_us)}.",
+        "Pad inputs to a few shapes, or pass dynamic=True. Pass changing numbers as tensors.",
+        site=worst.caller or site,
+        subject="",
+        lost_us=lost_us,
+        gain=predict.gain_from_saving(case.rank, {phases.COMPILE: lost_us}),
+        cause=f"The last reason was: {worst.reason}"
+        if worst.reason
+        else "Its inputs keep changing.",
+        change="torch.compile(..., dynamic=True)",
+        catch="Code for dynamic shapes can be slower than code for one shape.",
+        evidence={
+            "function": worst.function,
+            "defined_at": case.job.where(site),
+            "compilations": worst.count,
+            "functions": len(again),
+            "reason": worst.reason,
+        },
+    )
+
+
+@rule("anomaly-mode", overrides=("launch-bound",), precedes=("sync-stall",))
+def anomaly_mode(case: Case) -> Iterator[Finding]:
+    """Autograd's anomaly detection is on. It records a stack trace for every operation in forward
+    and checks every gradient for NaN, which makes a device wait each time. It is a tool for finding
+    one bug, and is easily left on.
+
+    Its cost lies inside forward and backward, so the finding gives those as an upper bound.
+    """
+    if seen := case.rank.observed.get("anomaly-mode"):
+        slowed = (case.rank.phases.get(name) for name in (phases.FORWARD, phases.BACKWARD))
+        slowed_us = sum(times.cost_us for times in slowed if times)
+        yield case.finding(
+            "anomaly-mode",
+            f"Anomaly detection is on. "
+            f"It slows forward and backward, which took {case.loss(slowed_us)}.",
+            "Turn it off unless you are hunting a NaN: torch.autograd.set_detect_anomaly(False).",
+            site=seen.site,
+            subject="",
+            cause="Autograd records a stack trace for each operation and checks each gradient.",
+            change="torch.autograd.set_detect_anomaly(False)",
+            catch="A NaN in backward no longer raises an error at its source.",
+            evidence={"lost_at_most_s": seconds(slowed_us)},
+        )

@@ -1,0 +1,225 @@
+"""Supply against demand: too few workers for the model, or too many for the cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from steptop.analysis import predict, units
+from steptop.analysis.finding import Finding
+from steptop.analysis.predict import observed
+from steptop.analysis.rules.base import LOOP_SHARE, Threshold, rule
+from steptop.analysis.rules.case import Case, seconds
+from steptop.analysis.rules.waits import Wait, waits
+from steptop.analysis.state import LoopState
+from steptop.wire.entries import Loader
+
+WORTHWHILE = 1.1  # a smaller speed-up is within the model's error
+FEWEST_READINGS = 3
+
+
+@rule("input-bound", LOOP_SHARE, overrides=("sync-stall",))
+def input_bound(case: Case) -> Iterator[Finding]:
+    """The model waits for its batches. Only the cost counts: loading that is hidden behind work on
+    the device is free, however slow it looks to a timer.
+
+    The finding sets the loader's supply against the model's demand, and says whether a batch is
+    computed or awaited. Workers that wait on I/O can outnumber the cores; workers that compute
+    cannot. `suggested_workers` is the fewest that come close to the best speed, and is null where
+    more would not help. Then make each sample cheaper: decode and resize once, ahead of training,
+    or move augmentation to the device.
+    """
+    for wait in waits(case, "input-bound"):
+        loop, loader = wait.loop, wait.loader
+        before = predict.observe(case.job, case.rank, loop)
+        after = before and _with_more_workers(case, before, loader)
+        steps, bound = loop.steps - 1, _bound(wait, before)
+        supply = steps * 1e6 / wait.total_us
+        if not loader.num_workers:
+            supply = 1 / before.fetch_s if before else steps * 1e6 / wait.lost_us
+        demand = 1e6 / max(wait.demand_us, 1)
+        cause = (
+            f"The loader makes {units.number(supply)} batches a second and the model could take "
+            f"{units.number(demand)}"
+            if loader.num_workers
+            else f"With no workers, the loop stops {units.duration(1 / supply)} for each batch"
+        )
+        because = {"cpu": "; it is spent computing", "io": "; it mostly waits on I/O", None: ""}
+        if loader.num_workers:
+            because |= {"cpu": "; its workers compute", "io": "; its workers mostly wait on I/O"}
+        settings = _settings(before, after) if before and after else {}
+        keywords = ", ".join(f"{name}={value}" for name, value in settings.items())
+        exact = before and after and not _fights_for_cores(case, after)
+        yield case.finding(
+            "input-bound",
+            f"The model waits for data: {case.loss(wait.lost_us, loop)}.",
+            f"Pass {keywords} to the DataLoader."
+            if after
+            else _no_workers_advice(case, wait, before),
+            site=wait.source.site,
+            subject=case.subject(loop),
+            lost_us=wait.lost_us,
+            gain=predict.gain_from_loader(case.rank, loop, before, after)
+            if before and after and exact
+            else None,
+            cause=f"{cause}{because[bound]}.",
+            change=f"DataLoader(..., {keywords})" if after else None,
+            catch=_workers_catch(loader) if after else None,
+            evidence={
+                "suggested_workers": after.workers if after else None,
+                "num_workers": loader.num_workers,
+                "bound": bound,
+                "supply_per_s": round(supply, 2),
+                "demand_per_s": round(demand, 2),
+                "wait_per_step_s": seconds(wait.lost_us / steps),
+                "estimated": case.estimated(loop),
+                "settings": settings,
+            },
+        )
+
+
+def _with_more_workers(
+    case: Case, before: predict.Pipeline, loader: Loader
+) -> predict.Pipeline | None:
+    start = before
+    if not before.workers and before.passes > 1 and observed.starts_afresh(case.job, loader):
+        start = replace(before, persistent=True)
+    after = start.with_workers(start.best_workers())
+    least = WORTHWHILE**3 if _fights_for_cores(case, after) else WORTHWHILE
+    return after if after.workers > before.workers and before.speedup(after) >= least else None
+
+
+def _fights_for_cores(case: Case, pipeline: predict.Pipeline) -> bool:
+    """Torch's threads wait for each other, so a busy worker holds up more than its one core."""
+    threads = 1 if case.on_device else case.rank.info.threads
+    parallel = threads > 1 and pipeline.step_cpu_s > 1.2 * pipeline.step_s
+    return parallel and threads + pipeline.fetch_cpu_s / pipeline.pace_s > pipeline.cores + 0.25
+
+
+def _settings(before: predict.Pipeline, after: predict.Pipeline) -> dict[str, object]:
+    persist = {"persistent_workers": True} if after.persistent != before.persistent else {}
+    return {"num_workers": after.workers, **persist}
+
+
+def _bound(wait: Wait, pipeline: predict.Pipeline | None) -> str | None:
+    if pipeline is None:
+        return None
+    if 2 * pipeline.fetch_cpu_s >= pipeline.fetch_s:
+        return "cpu"
+    # Without workers, the CPU time that was put down to the step may have been the loader's.
+    unsure_s = 0 if wait.loader.num_workers else pipeline.step_cpu_s
+    return "io" if 2 * (pipeline.fetch_cpu_s + unsure_s) < pipeline.fetch_s else None
+
+
+def _no_workers_advice(case: Case, wait: Wait, pipeline: predict.Pipeline | None) -> str:
+    cheaper = "Make samples cheaper: decode and resize ahead of time, or cache them."
+    if pipeline is None:
+        return f"{cheaper} `steptop tune` can try other numbers of workers."
+    cores = case.job.system.cores if case.job.system else None
+    if cores and observed.crowded_out(wait.loop.load, cores):
+        return f"Other programs hold the cores, so more workers would not help. {cheaper}"
+    if pipeline.workers and wait.left_us(pipeline.fetch_s * 1e6) < wait.lost_us / 2:
+        if pipeline.bottleneck != "cpu" and pipeline.spread > 0.5:
+            return "The workers keep up on average, but batches are uneven: raise prefetch_factor."
+        if pipeline.bottleneck != "cpu":
+            return (
+                "The workers keep up, so the time goes into handing batches over. "
+                "Return a few small tensors, such as uint8 images, not many Python objects."
+            )
+    if pipeline.fetch_s < 4 * pipeline.handover_s:
+        return (
+            "Batches are too quick for more workers to pay off. If the data is in tensors, "
+            "slice batches from them directly, without a DataLoader."
+        )
+    if pipeline.with_workers(pipeline.workers + 1).bottleneck == "cpu":
+        return f"The cores are busy, so more workers would not help. {cheaper}"
+    return f"More workers would cost as much to start as they save. {cheaper}"
+
+
+def _workers_catch(loader: Loader) -> str:
+    if loader.iterable:
+        return (
+            "Every worker runs the whole of an iterable dataset unless it divides its data by "
+            "get_worker_info(), so samples may repeat. Each worker also takes memory."
+        )
+    return (
+        "Each worker takes memory and has its own random stream, so augmentations will differ. "
+        "The gain assumes that the storage can serve that many readers."
+    )
+
+
+@rule(
+    "oversubscribed",
+    Threshold(1.75, "number", "busy threads for each usable core"),
+    per="host",
+    precedes=("input-bound", "slowdown", "launch-bound"),
+)
+def oversubscribed(case: Case) -> Iterator[Finding]:
+    """The job's own threads queue for its cores. Torch sizes its thread pool by the machine, in
+    every rank, and knows nothing of a container's CPU quota or of the workers beside it.
+
+    Usable cores follow the affinity mask and the cgroup quota. Busy threads are those running or
+    waiting to run, as Linux counts them, so workers that wait on I/O do not count, nor does a
+    machine that other programs keep busy. macOS does not give this figure.
+    """
+    loop = max(case.rank.loops.values(), key=lambda one: one.load.readings, default=None)
+    cores = case.job.system.cores if case.job.system else None
+    if loop is None or not cores or loop.load.readings < FEWEST_READINGS:
+        return
+    load, ranks = loop.load, len(case.job.ranks)
+    used, busy = load.job / load.readings, (load.job + load.queued) / load.readings
+    loader = predict.loader_of(case.rank, loop) or Loader()
+    threads = 1 if case.on_device else case.rank.info.threads
+    started = ranks * (threads + loader.num_workers)
+    if 2 * load.throttled > load.readings:  # a quota stops threads without queueing them
+        busy = max(busy, ranks * threads)
+    if used < 0.8 * cores or busy < case.limits["oversubscribed"] * max(cores, 1):
+        return
+
+    each, gain = max(1, int(cores / ranks)), None
+    working = min(loader.num_workers, max(0.0, load.job - ranks * load.own) / load.readings / ranks)
+    fitting = max(1, round(each - working))
+    settings: dict[str, object] = {}
+    if threads > fitting:
+        change = f"torch.set_num_threads({fitting})"
+        advice = f"Call {change}, or set OMP_NUM_THREADS={fitting}."
+    elif fewer := _with_fewer_workers(case, loop):
+        settings = {"num_workers": fewer[1].workers}
+        change = f"DataLoader(..., num_workers={fewer[1].workers})"
+        advice = f"Pass num_workers={fewer[1].workers}: more only take turns on the same cores."
+        gain = predict.gain_from_loader(case.rank, loop, *fewer)
+    elif busy > started:
+        change = "OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1"
+        advice = f"A library runs threads of its own: set {change}, and cv2.setNumThreads(0)."
+    else:
+        change, advice = None, "Ask for more cores, or run fewer ranks and workers on this host."
+    yield case.finding(
+        "oversubscribed",
+        f"{busy:.0f} busy threads share {cores:g} usable {'core' if cores == 1 else 'cores'}.",
+        advice,
+        site=loop.site,
+        subject="",
+        gain=gain,
+        cause=f"{'Each rank' if ranks > 1 else 'The job'} has "
+        f"{units.counted(threads, 'torch thread')} and "
+        f"{units.counted(loader.num_workers, 'worker')}.",
+        change=change,
+        catch=change and "On a machine with more cores, that setting leaves some unused.",
+        evidence={
+            "busy_threads": round(busy, 1),
+            "cores": cores,
+            "torch_threads": threads,
+            "num_workers": loader.num_workers,
+            "quota_throttled": round(load.throttled / load.readings, 2),
+            "settings": settings,
+        },
+    )
+
+
+def _with_fewer_workers(
+    case: Case, loop: LoopState
+) -> tuple[predict.Pipeline, predict.Pipeline] | None:
+    before = predict.observe(case.job, case.rank, loop)
+    if before is None or not 0 < (workers := before.best_workers()) < before.workers:
+        return None
+    return before, before.with_workers(workers)

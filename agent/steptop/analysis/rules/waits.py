@@ -1,0 +1,51 @@
+"""Finds the loops that wait for data, for the rules that say why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from steptop.analysis import predict
+from steptop.analysis.rules.case import Case
+from steptop.analysis.rules.patience import interrupted_us
+from steptop.analysis.state import LoopState
+from steptop.wire import phases
+from steptop.wire.entries import Loader
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A loop's wait for data, and the loader that it mostly waits for."""
+
+    loop: LoopState
+    source: LoopState
+    loader: Loader
+    lost_us: int
+    total_us: int
+
+    @property
+    def demand_us(self) -> float:
+        """The time that a step takes once it has its batch."""
+        return (self.total_us - self.lost_us) / (self.loop.steps - 1)
+
+    def left_us(self, fetch_us: float) -> float:
+        """The wait that would remain if every batch took that long."""
+        late_us = fetch_us / max(1, self.loader.num_workers) - self.demand_us
+        return max(0.0, late_us) * (self.loop.steps - 1)
+
+
+def waits(case: Case, name: str) -> Iterator[Wait]:
+    """Totals, since a median hides a stall that comes once in every round of the workers."""
+    for loop in case.costed_loops:
+        data_us = predict.steady_us(loop, phases.DATA)
+        if not case.matters(data_us, 0, case.limits[name]):
+            continue
+        lost_us = data_us - interrupted_us(case, loop.id, phases.DATA)
+        total_us = predict.steady_us(loop) - interrupted_us(case, loop.id)
+        if not case.matters(lost_us, total_us, case.limits[name]):
+            continue
+        feeders = [other for other in case.rank.loops.values() if other.feeds == loop.id]
+        own_us = data_us - sum(other.fed_us for other in feeders)
+        source = max([loop, *feeders], key=lambda one: own_us if one is loop else one.fed_us)
+        if loader := predict.loader_of(case.rank, source):
+            yield Wait(loop, source, loader, lost_us, max(total_us, lost_us))

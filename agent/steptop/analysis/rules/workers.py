@@ -1,0 +1,162 @@
+"""Narrow causes of a wait for data. Each replaces ``input-bound``, whose advice would be wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import median
+
+from steptop.analysis import units
+from steptop.analysis.finding import Finding
+from steptop.analysis.rules.base import LOOP_SHARE, rule
+from steptop.analysis.rules.case import Case, seconds
+from steptop.analysis.rules.patience import interrupted_us
+from steptop.analysis.rules.waits import waits
+from steptop.analysis.state import LoopState, WorkerTotals
+from steptop.wire import phases
+
+SLOW_WORKER = 2  # times the others' usual batch
+OUTLIER = 4  # times the worker's usual batch
+FEW_BATCHES = 0.25
+FEWEST_BATCHES = 3
+
+
+@rule("slow-worker", LOOP_SHARE, explains=("input-bound", "slow-sample"), overrides=("sync-stall",))
+def slow_worker(case: Case) -> Iterator[Finding]:
+    """One worker's usual batch takes at least twice as long as the others'. Batches are handed over
+    in turn, so the slowest worker sets the pace of all.
+
+    Look for what is special about it: a larger or more distant shard of an iterable dataset, a
+    branch on the worker's id, or a sampler that sends it the long samples.
+    """
+    for wait in waits(case, "slow-worker"):
+        usual_us = _usual_batches_us(wait.source)
+        if len(usual_us) < 2 or not wait.loader.in_order:
+            continue
+        worker = max(usual_us, key=usual_us.__getitem__)
+        others_us = [one for number, one in usual_us.items() if number != worker]
+        lost_us = wait.lost_us - wait.left_us(max(others_us))
+        if usual_us[worker] < SLOW_WORKER * median(others_us) or 2 * lost_us < wait.lost_us:
+            continue
+        yield case.finding(
+            "slow-worker",
+            f"Worker {worker} holds up the others: {case.loss(lost_us, wait.loop)}.",
+            f"Even out the work of worker {worker}, or pass in_order=False so that the others "
+            "need not wait their turn.",
+            site=wait.source.site,
+            subject=case.subject(wait.loop),
+            lost_us=lost_us,
+            cause=f"Its batches take {units.duration_us(usual_us[worker])} and the others' take "
+            f"{units.duration_us(median(others_us))}.",
+            change="DataLoader(..., in_order=False)",
+            catch="It needs torch 2.6, and the order of batches then differs from run to run.",
+            evidence={
+                "worker": worker,
+                "batch_s": seconds(usual_us[worker]),
+                "others_batch_s": seconds(median(others_us)),
+            },
+        )
+
+
+@rule("slow-sample", LOOP_SHARE, explains=("input-bound",), overrides=("sync-stall",))
+def slow_sample(case: Case) -> Iterator[Finding]:
+    """A few batches take several times as long as the rest, and the queue runs dry behind them.
+    More workers barely help, since batches are handed over in order.
+
+    `index` is the sample that cost most, as the loader's dataset numbers it. It is null where
+    samples cannot be timed singly, as in an iterable dataset. Look for a huge or damaged file, or a
+    retry. The rule needs workers.
+    """
+    for wait in waits(case, "slow-sample"):
+        usual_us = _usual_batches_us(wait.source)
+        if not usual_us:
+            continue
+        workers = wait.source.workers
+        outliers = [_outliers(workers[number], one) for number, one in usual_us.items()]
+        count, excess_us = sum(one[0] for one in outliers), sum(one[1] for one in outliers)
+        excess_us -= interrupted_us(case, wait.loop.id, phases.DATA)
+        lost_us = min(excess_us, wait.lost_us - wait.left_us(max(usual_us.values())))
+        batches = sum(worker.durations.count for worker in workers.values())
+        if count > FEW_BATCHES * batches or 2 * lost_us < wait.lost_us:
+            continue
+        samples = sorted(wait.source.slow_samples.items(), key=lambda item: -item[1].total_us)
+        samples = [item for item in samples if item[1].max_us > OUTLIER * min(usual_us.values())]
+        index = samples[0][0] if samples else None
+        slowest_us = max(worker.durations.max_us for worker in workers.values())
+        usual = f"a whole batch usually takes {units.duration_us(median(usual_us.values()))}"
+        if samples:
+            cause = f"Sample {index} took {units.duration_us(samples[0][1].max_us)}; {usual}."
+            advice = (
+                f"Time dataset[{index}] by itself, then repair, shrink or leave out that sample."
+            )
+        else:
+            cause = f"{count:,} of {batches:,} took up to {units.duration_us(slowest_us)}; {usual}."
+            advice = "Look for huge samples, retries or the opening of shards in the dataset."
+        yield case.finding(
+            "slow-sample",
+            f"A few {'samples hold up their batches' if samples else 'batches hold up the rest'}: "
+            f"{case.loss(lost_us, wait.loop)}.",
+            f"{advice} A larger prefetch_factor hides short delays.",
+            site=wait.source.site,
+            subject=case.subject(wait.loop),
+            lost_us=lost_us,
+            cause=cause,
+            change=f"cProfile.run('loader.dataset[{index}]', sort='cumtime')" if samples else None,
+            catch="Leaving samples out changes what the model learns from.",
+            evidence={
+                "index": index,
+                "indices": [number for number, _ in samples[:10]],
+                "slow_batches": count,
+                "batches": batches,
+                "slowest_batch_s": seconds(slowest_us),
+            },
+        )
+
+
+@rule("slow-collate", LOOP_SHARE, explains=("input-bound",), overrides=("sync-stall",))
+def slow_collate(case: Case) -> Iterator[Finding]:
+    """The model waits for data, and the workers spend most of their time in `collate_fn`, putting
+    samples together, not in the dataset.
+
+    Usual causes are Python loops that pad or copy element by element, `torch.tensor` on nested
+    lists, and tokenizing in the collate function. The rule needs workers.
+    """
+    for wait in waits(case, "slow-collate"):
+        workers = wait.source.workers.values()
+        wall_us, collate_us = sum(w.wall_us for w in workers), sum(w.collate_us for w in workers)
+        batches = sum(worker.batches for worker in workers)
+        if not batches or 2 * collate_us <= wall_us:
+            continue
+        if 2 * wait.left_us(wall_us / batches) < wait.lost_us:
+            continue  # the workers keep up, so the wait is not of their making
+        yield case.finding(
+            "slow-collate",
+            f"The model waits for slow collation: {case.loss(wait.lost_us, wait.loop)}.",
+            "Speed up collate_fn: stack or pad whole tensors in one call, and do the work for each "
+            "sample ahead of time.",
+            site=wait.source.site,
+            subject=case.subject(wait.loop),
+            lost_us=wait.lost_us,
+            cause=f"Collation takes {units.duration_us(collate_us / batches)} of each batch's "
+            f"{units.duration_us(wall_us / batches)}.",
+            change="torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)  # or torch.stack",
+            catch="The dataset must then return tensors.",
+            evidence={
+                "collate_s": seconds(collate_us / batches),
+                "batch_s": seconds(wall_us / batches),
+                "num_workers": wait.loader.num_workers,
+            },
+        )
+
+
+def _usual_batches_us(loop: LoopState) -> dict[int, float]:
+    return {
+        number: worker.durations.quantile_us(0.5) or 0.0
+        for number, worker in loop.workers.items()
+        if worker.durations.count >= FEWEST_BATCHES
+    }
+
+
+def _outliers(worker: WorkerTotals, usual_us: float) -> tuple[int, float]:
+    """How many of its batches were far slower than usual, and by how much together."""
+    slow = [(count, us) for us, count in worker.durations.counts() if us > OUTLIER * usual_us]
+    return sum(count for count, _ in slow), sum(count * (us - usual_us) for count, us in slow)
