@@ -9,7 +9,7 @@ from steptop.analysis import predict, units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LINE_SHARE, Threshold, rule
 from steptop.analysis.rules.case import Case, seconds
-from steptop.analysis.rules.patience import interrupted_us, is_collective
+from steptop.analysis.rules.patience import hung_us, is_collective
 from steptop.analysis.state import Line, LoopState
 from steptop.wire import phases
 from steptop.wire.entries import PLAIN, READBACK, WAITING
@@ -31,7 +31,7 @@ def slow_code(case: Case) -> Iterator[Finding]:
     for loop in case.costed_loops:
         if phases.FORWARD not in loop.phases and phases.COMPILED not in loop.phases:
             continue  # the model itself is among the lines
-        total_us = predict.steady_us(loop) - interrupted_us(case, loop.id)
+        total_us = predict.steady_us(loop) - hung_us(case, loop.id)
         for site, line in loop.lines.items():
             if _is_slow(case, site, line, total_us, limit):
                 yield _slow_line(case, site, line, loop)
@@ -53,9 +53,8 @@ def _is_slow(case: Case, site: int, line: Line, total_us: int, limit: float) -> 
     if line.call not in (PLAIN, WAITING) and (case.on_device or line.call != READBACK):
         return False
     repeats = line.count > 1 and 4 * (line.host_us - line.max_us) >= line.host_us
-    excused = any(stall.excused and stall.site == site for stall in case.rank.stalls)
     noticeable = lost_us >= SHORTEST_LINE_US * line.count
-    return repeats and noticeable and not excused and not is_collective(case, site)
+    return repeats and noticeable and not is_collective(case, site)
 
 
 def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:

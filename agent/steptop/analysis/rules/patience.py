@@ -52,13 +52,13 @@ def is_hang(case: Case, stall: Stall) -> bool:
     )
 
 
-def interrupted_us(case: Case, loop: int, phase: str | None = None) -> int:
-    """The booked time that a loop spent in hangs or a debugger."""
+def hung_us(case: Case, loop: int, phase: str | None = None) -> int:
+    """The booked time that a loop spent in hangs."""
     return sum(
         length_us(stall) + _TICKS_US
         for stall in case.rank.stalls
         if stall.over and stall.loop == loop and phase in (None, stall.phase)
-        if stall.phase not in phases.NOT_STEP_TIME and (stall.excused or is_hang(case, stall))
+        if stall.phase not in phases.NOT_STEP_TIME and is_hang(case, stall)
     )
 
 

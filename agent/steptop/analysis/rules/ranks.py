@@ -109,10 +109,8 @@ def _pace(case: Case) -> _Pace | None:
     if loop is None or loop.steps < FEWEST_STEPS or case.rank.info.world_size < 2:
         return None
     costs_us = {p: predict.steady_us(loop, p) for p in loop.phases.keys() - phases.NOT_STEP_TIME}
-    for stall in case.rank.stalls:  # a hang is one event, not a habit
-        booked = stall.over and stall.loop == loop.id and stall.phase in costs_us
-        if booked and (stall.excused or patience.is_hang(case, stall)):
-            costs_us[stall.phase] -= patience.length_us(stall)
+    for phase in {stall.phase for stall in case.rank.stalls} & costs_us.keys():
+        costs_us[phase] -= patience.hung_us(case, loop.id, phase)  # one event, not a habit
     for site, line in loop.lines.items():
         if line.phase in costs_us and patience.is_collective(case, site):
             costs_us[line.phase] -= line.cost_us

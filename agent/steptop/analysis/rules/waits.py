@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from steptop.analysis import predict
 from steptop.analysis.rules.case import Case
-from steptop.analysis.rules.patience import interrupted_us
+from steptop.analysis.rules.patience import hung_us
 from steptop.analysis.state import LoopState
 from steptop.wire import phases
 from steptop.wire.entries import Loader
@@ -40,8 +40,8 @@ def waits(case: Case, name: str) -> Iterator[Wait]:
         data_us = predict.steady_us(loop, phases.DATA)
         if not case.matters(data_us, 0, case.limits[name]):
             continue
-        lost_us = data_us - interrupted_us(case, loop.id, phases.DATA)
-        total_us = predict.steady_us(loop) - interrupted_us(case, loop.id)
+        lost_us = data_us - hung_us(case, loop.id, phases.DATA)
+        total_us = predict.steady_us(loop) - hung_us(case, loop.id)
         if not case.matters(lost_us, total_us, case.limits[name]):
             continue
         feeders = [other for other in case.rank.loops.values() if other.feeds == loop.id]

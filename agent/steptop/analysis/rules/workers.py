@@ -9,7 +9,7 @@ from steptop.analysis import units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LOOP_SHARE, rule
 from steptop.analysis.rules.case import Case, seconds
-from steptop.analysis.rules.patience import interrupted_us
+from steptop.analysis.rules.patience import hung_us
 from steptop.analysis.rules.waits import waits
 from steptop.analysis.state import LoopState, WorkerTotals
 from steptop.wire import phases
@@ -73,7 +73,7 @@ def slow_sample(case: Case) -> Iterator[Finding]:
         workers = wait.source.workers
         outliers = [_outliers(workers[number], one) for number, one in usual_us.items()]
         count, excess_us = sum(one[0] for one in outliers), sum(one[1] for one in outliers)
-        excess_us -= interrupted_us(case, wait.loop.id, phases.DATA)
+        excess_us -= hung_us(case, wait.loop.id, phases.DATA)
         lost_us = min(excess_us, wait.lost_us - wait.left_us(max(usual_us.values())))
         batches = sum(worker.durations.count for worker in workers.values())
         if count > FEW_BATCHES * batches or 2 * lost_us < wait.lost_us:
