@@ -2,12 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 from dataclasses import replace
+
+from textual import events
 
 from steptop_tui.app import WatchApp
 from steptop_tui.display import DisplayOptions
 from steptop_tui.sources import open_source
 from steptop_tui.sources.player import Player
+from support import story
+
+STATES = ("waiting", "live", "stalled", "disconnected", "over")
 
 
 class AsIfLive:
@@ -57,10 +63,11 @@ class Screen:
         await asyncio.wait_for(self.app.settled.wait(), 60)
 
     async def press(self, *keys):
+        """Quicker than the pilot's own, which waits for the process to go idle."""
         for key in keys:
-            await self.pilot.press(key)
-            if not self.app.controls.leaving:
-                await self.settle()
+            self.app.settled.clear()
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
+            await self.settle()
         return self.text
 
     async def refresh(self):
@@ -85,3 +92,21 @@ async def showing(source, size=(80, 24), *, replay=False, interrupt=None, **opti
             await screen.settle()
             yield screen
     assert app.failure is None
+
+
+def in_state(path, state):
+    """A source that shows the story in one of ``STATES``."""
+    if state == "over":
+        return open_source([str(path)])
+    if state == "disconnected":
+        return AsIfLive(path, story.LIVE_US, "disconnected", age_s=42)
+    moments = {"waiting": story.WAITING_US, "live": story.LIVE_US, "stalled": story.STALLED_US}
+    return AsIfLive(path, moments[state])
+
+
+def in_event_loop(test):
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        asyncio.run(test(*args, **kwargs))
+
+    return run

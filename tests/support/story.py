@@ -182,16 +182,24 @@ def readings(ranks, at_us):
 
 
 def story(
-    *, ranks=1, device="cuda:0", step_us=160_000, length=100, fails=True, name="train.py", extra=()
+    *,
+    ranks=1,
+    device="cuda:0",
+    step_us=160_000,
+    length=100,
+    epochs=3,
+    fails=True,
+    name="train.py",
+    extra=(),
 ):
     """The ticks. ``extra`` entries come in the first tick after the ranks have appeared."""
     members = [Rank(number, ranks, device, step_us, length) for number in range(ranks)]
     for rank in members:
-        rank.epoch(1, length, 300_000)
-        rank.epoch(2, length, 8_000_000)
-        rank.epoch(3, length * 7 // 10 if fails else length, 300_000)
+        for epoch in range(1, epochs + 1):
+            steps = length * 7 // 10 if fails and epoch == 3 else length
+            rank.epoch(epoch, steps, 8_000_000 if epoch == 2 else 300_000)
         if fails:
-            rank.hang(3, 24_000_000)
+            rank.hang(epochs, 24_000_000)
     end_us = max(rank.now for rank in members)
     settings = e.Settings(bell=True)
     info = e.RunInfo(

@@ -167,7 +167,7 @@ def watch(
     interrupt: Callable[[], None] | None = None,
     close_when: Callable[[], bool] | None = None,
 ) -> Outcome:
-    """Shows a run until the user leaves, or ``close_when`` says so. The caller closes the source."""
+    """Shows a run until the user leaves or ``close_when`` holds. The caller closes the source."""
     app = WatchApp(Player(source, replay=replay, speed=speed), _as_possible(options), interrupt)
     terminal = app.run_on_terminal(close_when)
     if app.failure:

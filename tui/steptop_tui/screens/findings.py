@@ -79,15 +79,18 @@ def _brief(finding: Finding, selected: bool, width: int, most: int) -> list[Row]
     if len(head) > max(most - 1, 1):
         head = [[*lead, text(_headline(finding), style)]]
     head[0] = spread(head[0], where, width)
-    gain = f" (about {finding.predicted_speedup:.1f}x faster)" if finding.predicted_speedup else ""
-    short = finding.change and "\n" not in finding.change and not finding.resolved
     indent = [gap(_INDENT)]
-    fix = wrapped(
-        f"Try {finding.change}{gain}" if short else finding.advice + gain, width, "good", indent
-    )
+    fix = wrapped(_fix(finding), width, "good", indent)
     fix = _cut(fix, most - len(head))
     cause = _cut(wrapped(finding.cause, width, "", indent), most - len(head) - len(fix))
     return head + cause + fix
+
+
+def _fix(finding: Finding) -> str:
+    gain = f"About {finding.predicted_speedup:.1f}x faster" if finding.predicted_speedup else ""
+    if finding.change and "\n" not in finding.change and not finding.resolved:
+        return f"{gain} with {finding.change}" if gain else f"Try {finding.change}"
+    return f"{gain} if fixed. {finding.advice}" if gain else finding.advice
 
 
 def _cut(rows: list[Row], most: int) -> list[Row]:
@@ -188,7 +191,7 @@ def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
             f" Then {finding.next_bottleneck} would cost most." if finding.next_bottleneck else ""
         )
     ranks = ", ".join(map(str, finding.ranks)) if ranked else ""
-    evidence = [f"{name.replace('_', ' ')}: {_fact(one)}" for name, one in finding.evidence.items()]
+    evidence = [_evidence(name, one) for name, one in finding.evidence.items()]
     rows = [
         *wrapped(finding.message, width, "bold"),
         [],
@@ -209,6 +212,12 @@ def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
             *entry("" if n else "About", [" ".join(paragraph.replace("`", "").split())], "dim"),
         ]
     return rows
+
+
+def _evidence(name: str, value: object) -> str:
+    if name.endswith("_s") and not name.endswith("_per_s") and isinstance(value, int | float):
+        name, value = name[:-2], units.duration(value)
+    return f"{name.replace('_', ' ')}: {_fact(value)}"
 
 
 def _fact(value: object) -> str:

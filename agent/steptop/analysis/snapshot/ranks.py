@@ -38,8 +38,14 @@ class Ranks:
 
 def ranks(scope: Scope) -> Ranks:
     warnings = [f for f in scope.findings if f.severity != "info" and not f.resolved]
-    named = {finding.rank: finding.message for finding in reversed(warnings)}
     pairs = all_ranks(scope.hosts)
+    # What most ranks have in common does not single one out.
+    named = {
+        number: finding.message
+        for finding in reversed(warnings)
+        for number in finding.ranks or [finding.rank]
+        if 2 * len(finding.ranks) <= len(pairs)
+    }
     furthest = max(_steps(rank) for _, rank in pairs)
     rows = tuple(
         _rank(position, job, rank, furthest, scope.whole, named.get(rank.info.rank))

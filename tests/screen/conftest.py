@@ -1,0 +1,70 @@
+import pytest
+
+from steptop.analysis.finding import Finding
+from support import story
+
+TEARDOWN = Finding(
+    "teardown-stall",
+    "warning",
+    "8.3 s lost at the end of epochs. It happened twice.",
+    "Keep the workers alive.",
+    where="/project/train.py:41",
+    lost_s=8.3,
+    share=0.17,
+    cause="The 4 workers had exited, but PyTorch waited for them.",
+    change="DataLoader(..., persistent_workers=True)",
+    catch="Persistent workers alter the random stream.",
+    predicted_speedup=1.2,
+    next_bottleneck="backward",
+    evidence={"workers_alive": 0, "longest_s": 8.0},
+)
+COPY = Finding(
+    "hidden-wait",
+    "info",
+    "The copy only looks slow: it waits 86 ms for earlier GPU work.",
+    "Nothing to fix on this line.",
+    where="/project/train.py:42",
+)
+HANG = Finding(
+    "hang",
+    "critical",
+    "No progress: the loop waits for worker 2.",
+    "Look at the line where the worker stands.",
+    where="/project/train.py:17",
+    stack=("worker.py:349 in _worker_loop", "train.py:17 in main"),
+    ongoing=True,
+)
+
+
+@pytest.fixture(autouse=True)
+def plain_terminal(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("COLORTERM", "truecolor")
+
+
+@pytest.fixture
+def fixed_findings(monkeypatch):
+    """So that rewording a rule does not change the screen's snapshots."""
+
+    def diagnose(hosts):
+        rules = {alert.rule for job in hosts for alert in job.alerts}
+        found = [one for one in (HANG, TEARDOWN) if one.rule in rules]
+        return [*found, COPY] if found else []
+
+    monkeypatch.setattr("steptop_tui.feed.diagnose", diagnose)
+    monkeypatch.setattr("steptop_tui.screens.findings.explain", "The manual on `{}`.".format)
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """Gives the path of the story's recording, with any of the story's options."""
+    paths = {}
+
+    def path(**options):
+        key = repr(options)
+        if key not in paths:
+            file = tmp_path_factory.mktemp("story") / "run.steptop"
+            paths[key] = story.record(file, story.story(**options))
+        return paths[key]
+
+    return path
