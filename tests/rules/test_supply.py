@@ -12,7 +12,7 @@ def starved(workers=2, fetch=240, cpu=0.0, steps=200, cores=8.0, queued=0.0, **i
     host.process["cpu"] = 0.01 if workers else host.system["cpu"]
     wall = fetch * (1 + queued / host.system["cpu"] * cpu)
     host.rank.begin(num_workers=workers, startup=wall * bool(workers))
-    made = {"fetch": wall, "cpu": cpu * fetch / wall} if workers else {}
+    made = {"fetch": wall, "cpu": cpu * fetch / wall}
     host.rank.train(steps, data=pace - 30, **made).end()
     return host
 
@@ -46,7 +46,7 @@ def test_waiting_for_a_core_is_not_taken_for_io():
     assert "Other programs" in found.advice
 
 
-def test_without_workers_the_process_cpu_tells_io_from_computing():
+def test_without_workers_io_is_told_from_computing():
     assert starved(workers=0, fetch=90).only("input-bound").evidence["bound"] == "io"
     assert starved(workers=0, fetch=90, cpu=1.0).only("input-bound").evidence["bound"] == "cpu"
 
@@ -126,16 +126,17 @@ def test_workers_that_are_all_slow_are_input_bound():
     assert rounds(320, 200).rules == ["input-bound"]
 
 
-def bad_sample(delay, index=137):
+def bad_sample(delay, index=137, workers=2):
     host = Host()
     for _ in range(3):
-        host.rank.begin(num_workers=2).train(17, fetch=5)
+        host.rank.begin(num_workers=workers).train(17, fetch=5)
         host.rank.train(1, data=delay - 90, fetch=delay, index=index).train(42, fetch=5).end()
     return host
 
 
-def test_one_slow_sample_is_not_blamed_on_its_worker():
-    assert bad_sample(2500).only("slow-sample").evidence["index"] == 137
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_slow_sample_is_not_blamed_on_its_worker(workers):
+    assert bad_sample(2500, workers=workers).only("slow-sample").evidence["index"] == 137
 
 
 def test_slow_batches_of_an_iterable_dataset_have_no_index():

@@ -116,7 +116,9 @@ class Rank:
         if fetch is not None:
             times = us(fetch), us(fetch * cpu), us(collate)
             listed = [e.Fetch(self.at_us, *times, us(fetch * 0.9), index, samples)]
-            worker = self.batch % self.loader.num_workers
+            worker = (
+                self.batch % self.loader.num_workers if self.loader.num_workers else e.IN_PROCESS
+            )
             made = [e.Fetched(self.number, self.pass_id, worker, 1, *times, listed)]
         self.steps, self.batch = self.steps + 1, self.batch + 1
         spans = [*(self.span(phase, cost) for phase, cost in costs.items()), *spans]

@@ -55,28 +55,26 @@ def observe(job: JobState, rank: RankState, loop: LoopState) -> Pipeline | None:
         return None
     if any(other.feeds == loop.id for other in rank.loops.values()):
         return None
-    if phases.DATA not in loop.phases or not (fetch_us(loop) or load.readings):
+    made = [*loop.workers.values()] if loader.num_workers else [loop.in_process]
+    wall_us, cpu_us = sum(one.wall_us for one in made), sum(one.cpu_us for one in made)
+    if phases.DATA not in loop.phases or (loader.num_workers and not wall_us):
         return None
 
     steps = loop.steps - 1
     pace_s, wait_s = steady_us(loop) / steps / 1e6, steady_us(loop, phases.DATA) / steps / 1e6
     step_s, threads = pace_s - wait_s, rank.info.threads if rank.info.device == "cpu" else 1
-    own_cpu_s = load.own / load.readings * pace_s if load.readings else step_s
     overlap_s = 0.0
     if loader.num_workers:
-        made = sum(worker.batches for worker in loop.workers.values())
-        if not made:
-            return None
         fetch_s = (fetch_us(loop) or 0) / 1e6
-        fetch_cpu_s = sum(worker.cpu_us for worker in loop.workers.values()) / made / 1e6
-        step_cpu_s = own_cpu_s
     else:
         data, first = loop.phases[phases.DATA], loop.warmup.get(phases.DATA)
         fetch_s = (data.host_us - (first.host_us if first else 0)) / steps / 1e6
         overlap_s = max(0.0, fetch_s - wait_s)
-        # Only the sum is measured, and only the sum limits the pace.
-        fetch_cpu_s = min(fetch_s, max(0.0, own_cpu_s - (step_s - overlap_s) * threads))
-        step_cpu_s = own_cpu_s - fetch_cpu_s
+    fetch_cpu_s = fetch_s * min(1.0, cpu_us / wall_us) if wall_us else fetch_s
+    step_cpu_s = step_s
+    if load.readings:
+        own_cpu_s = load.own / load.readings * pace_s
+        step_cpu_s = max(0.0, own_cpu_s - (0 if loader.num_workers else fetch_cpu_s))
 
     # Time spent waiting for a core looks like I/O, which more workers would seem to hide.
     queueing = load.queued / load.job if load.job else 0.0

@@ -102,13 +102,9 @@ def _settings(before: predict.Pipeline, after: predict.Pipeline) -> dict[str, ob
 
 
 def _bound(wait: Wait, pipeline: predict.Pipeline | None) -> str | None:
-    if pipeline is None:
+    if pipeline is None or not any(one.batches for one in wait.makers.values()):
         return None
-    if 2 * pipeline.fetch_cpu_s >= pipeline.fetch_s:
-        return "cpu"
-    # Without workers, the CPU time that was put down to the step may have been the loader's.
-    unsure_s = 0 if wait.loader.num_workers else pipeline.step_cpu_s
-    return "io" if 2 * (pipeline.fetch_cpu_s + unsure_s) < pipeline.fetch_s else None
+    return "cpu" if 2 * pipeline.fetch_cpu_s >= pipeline.fetch_s else "io"
 
 
 def _no_workers_advice(case: Case, wait: Wait, pipeline: predict.Pipeline | None) -> str:

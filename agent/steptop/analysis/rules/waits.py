@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from steptop.analysis import predict
 from steptop.analysis.rules.case import Case
 from steptop.analysis.rules.patience import hung_us
-from steptop.analysis.state import LoopState
+from steptop.analysis.state import LoopState, WorkerTotals
 from steptop.wire import phases
 from steptop.wire.entries import Loader
 
@@ -28,9 +28,15 @@ class Wait:
         """The time that a step takes once it has its batch."""
         return (self.total_us - self.lost_us) / (self.loop.steps - 1)
 
+    @property
+    def makers(self) -> dict[int, WorkerTotals]:
+        """The workers, or else the training thread as the only one."""
+        return self.source.workers if self.loader.num_workers else {0: self.source.in_process}
+
     def left_us(self, fetch_us: float) -> float:
         """The wait that would remain if every batch took that long."""
-        late_us = fetch_us / max(1, self.loader.num_workers) - self.demand_us
+        workers = self.loader.num_workers
+        late_us = fetch_us / workers - self.demand_us if workers else fetch_us
         return max(0.0, late_us) * (self.loop.steps - 1)
 
 

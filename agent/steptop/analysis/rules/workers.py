@@ -10,8 +10,8 @@ from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LOOP_SHARE, rule
 from steptop.analysis.rules.case import Case, seconds
 from steptop.analysis.rules.patience import hung_us
-from steptop.analysis.rules.waits import waits
-from steptop.analysis.state import LoopState, WorkerTotals
+from steptop.analysis.rules.waits import Wait, waits
+from steptop.analysis.state import WorkerTotals
 from steptop.wire import phases
 
 SLOW_WORKER = 2  # times the others' usual batch
@@ -29,7 +29,7 @@ def slow_worker(case: Case) -> Iterator[Finding]:
     branch on the worker's id, or a sampler that sends it the long samples.
     """
     for wait in waits(case, "slow-worker"):
-        usual_us = _usual_batches_us(wait.source)
+        usual_us = _usual_batches_us(wait)
         if len(usual_us) < 2 or not wait.loader.in_order:
             continue
         worker = max(usual_us, key=usual_us.__getitem__)
@@ -64,13 +64,13 @@ def slow_sample(case: Case) -> Iterator[Finding]:
 
     `index` is the sample that cost most, as the loader's dataset numbers it. It is null where
     samples cannot be timed singly, as in an iterable dataset. Look for a huge or damaged file, or a
-    retry. The rule needs workers.
+    retry.
     """
     for wait in waits(case, "slow-sample"):
-        usual_us = _usual_batches_us(wait.source)
+        usual_us = _usual_batches_us(wait)
         if not usual_us:
             continue
-        workers = wait.source.workers
+        workers = wait.makers
         outliers = [_outliers(workers[number], one) for number, one in usual_us.items()]
         count, excess_us = sum(one[0] for one in outliers), sum(one[1] for one in outliers)
         excess_us -= hung_us(case, wait.loop.id, phases.DATA)
@@ -95,7 +95,8 @@ def slow_sample(case: Case) -> Iterator[Finding]:
             "slow-sample",
             f"A few {'samples hold up their batches' if samples else 'batches hold up the rest'}: "
             f"{case.loss(lost_us, wait.loop)}.",
-            f"{advice} A larger prefetch_factor hides short delays.",
+            advice
+            + " A larger prefetch_factor hides short delays." * bool(wait.loader.num_workers),
             site=wait.source.site,
             subject=case.subject(wait.loop),
             lost_us=lost_us,
@@ -114,14 +115,14 @@ def slow_sample(case: Case) -> Iterator[Finding]:
 
 @rule("slow-collate", LOOP_SHARE, explains=("input-bound",), overrides=("sync-stall",))
 def slow_collate(case: Case) -> Iterator[Finding]:
-    """The model waits for data, and the workers spend most of their time in `collate_fn`, putting
+    """The model waits for data, and most of a batch's time goes into `collate_fn`, putting
     samples together, not in the dataset.
 
     Usual causes are Python loops that pad or copy element by element, `torch.tensor` on nested
-    lists, and tokenizing in the collate function. The rule needs workers.
+    lists, and tokenizing in the collate function.
     """
     for wait in waits(case, "slow-collate"):
-        workers = wait.source.workers.values()
+        workers = wait.makers.values()
         wall_us, collate_us = sum(w.wall_us for w in workers), sum(w.collate_us for w in workers)
         batches = sum(worker.batches for worker in workers)
         if not batches or 2 * collate_us <= wall_us:
@@ -148,10 +149,10 @@ def slow_collate(case: Case) -> Iterator[Finding]:
         )
 
 
-def _usual_batches_us(loop: LoopState) -> dict[int, float]:
+def _usual_batches_us(wait: Wait) -> dict[int, float]:
     return {
         number: worker.durations.quantile_us(0.5) or 0.0
-        for number, worker in loop.workers.items()
+        for number, worker in wait.makers.items()
         if worker.durations.count >= FEWEST_BATCHES
     }
 
