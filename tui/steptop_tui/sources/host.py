@@ -14,6 +14,7 @@ class Status(Struct, array_like=True, frozen=True):
     link: Link = "connecting"
     age_s: float = 0.0
     notices: tuple[str, ...] = ()
+    truncated: bool = False  # as JobState.truncated, which no tick carries
 
 
 class Host(Protocol):

@@ -51,11 +51,11 @@ class LiveHost:
 
     def at(self, at_us: int) -> Track | None:
         recorded = self._past()
-        return recorded and recorded.history.at(at_us, self._told.backlog.ticks)
+        return recorded.history.at(at_us, self._told.backlog.ticks) if recorded else None
 
     def at_step(self, step: int) -> Track | None:
         recorded = self._past()
-        return recorded and recorded.history.at_step(step, self._told.backlog.ticks)
+        return recorded.history.at_step(step, self._told.backlog.ticks) if recorded else None
 
     def request_stacks(self) -> None:
         self._send(viewing.WantStacks())

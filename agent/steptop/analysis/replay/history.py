@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -107,9 +108,9 @@ class History:
             if tick.seq == self.past.state.seq + 1 and tick.at_us <= until_us:
                 yield tick
 
-    def _steps_at(self, keyframe: Keyframe) -> float:
+    def _steps_at(self, keyframe: Keyframe) -> int:
         state = keyframe.load(self._reader)
-        return steps_of(state) if state else float("inf")
+        return steps_of(state) if state else sys.maxsize
 
     def _scan(self) -> None:
         ours = fingerprint(JobState)

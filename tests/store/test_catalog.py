@@ -1,0 +1,155 @@
+"""Finding runs by name, listing them, and keeping the data directory within its size."""
+
+import json
+import os
+import socket
+from contextlib import closing
+
+import pytest
+from click.testing import CliRunner
+
+from steptop.collector.retention import prune, remember
+from steptop.wire import addresses
+from steptop_tui.cli import group
+from steptop_tui.sources import find_recording, open_source
+from steptop_tui.sources.base import SourceError
+from support.simulated import LiveJob, Simulation, record
+
+
+def automatic_path(number):
+    addresses.data_dir().mkdir(exist_ok=True)
+    return addresses.data_dir() / f"train-20260101-120000-{number:x}abcdef0.steptop"
+
+
+def automatic(number, path=None, **info):
+    """The higher its number, the later it ran."""
+    path = path or automatic_path(number)
+    record(path, Simulation(id=f"{number:x}abcdef0", started_at=number, **info).ticks(8))
+    os.utime(path, (number, number))
+    return path
+
+
+def steptop(*args):
+    return CliRunner().invoke(group, args)
+
+
+def test_a_run_is_found_by_id_by_name_and_by_path(tmp_path, monkeypatch):
+    first, second, other = automatic(1), automatic(2), automatic(3, name="other")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("the script that the run is named after")
+    (tmp_path / "other").mkdir()
+    found = ["1abcdef0", "1abc", "train", "train.py", "other", str(first)]
+    assert [find_recording(one) for one in found] == [first, first, second, second, other, first]
+    with pytest.raises(SourceError, match="no file or run named '1a'; `steptop list`"):
+        find_recording("1a")
+
+
+def test_a_recording_that_the_user_named_is_found_by_its_run_s_name(tmp_path):
+    mine = automatic(1, tmp_path / "mine.bin")
+    remember("1abcdef0", tmp_path, mine)
+    assert find_recording("train") == mine
+
+
+def test_in_a_shared_home_each_host_finds_its_own_part_of_the_job():
+    automatic(1, job_id="old")
+    own = automatic(2, job_id="7")
+    automatic(3, job_id="7", host="node2", rank=1)
+    assert find_recording("train") == own
+    assert automatic(4, job_id="8", host="node2") == find_recording("train")
+
+
+def test_list_shows_live_finished_and_truncated_runs(tmp_path):
+    assert "No runs yet" in steptop("list").output
+    assert json.loads(steptop("list", "--json").output) == []
+    automatic(1, name="\x1b[31m[bold]red")
+    cut = automatic(2)
+    cut.write_bytes(cut.read_bytes()[:700])
+    (addresses.data_dir() / "foreign.steptop").write_text("not ours")
+    with LiveJob(tmp_path / "live.steptop"):
+        runs, text = json.loads(steptop("list", "--json").output), steptop("list").output
+    assert [run["status"] for run in runs] == ["finished", "truncated", "running"]
+    assert (runs[0]["duration_s"], runs[0]["host"]) == (2.0, socket.gethostname())
+    assert runs[0]["steps"] > 70 and runs[1]["steps"] is None
+    assert "  [bold]red  finished" in text and "\x1b" not in text
+
+
+def test_attach_says_what_to_do_when_nothing_is_live():
+    assert "start one with `steptop run" in steptop().output
+    automatic(1)
+    done = steptop("attach")
+    assert done.exit_code == 2
+    assert done.output.endswith("the latest was train.py: `steptop replay 1abcdef0`\n")
+
+
+def test_attach_takes_the_live_run_and_asks_among_several(tmp_path):
+    automatic(1, name="first")
+    with LiveJob(tmp_path / "a.steptop", name="first") as first:
+        first.advance(19)
+        for args in ([], ["--once"], ["attach", "first", "--once"]):
+            assert steptop(*args).output.startswith("steptop: first, running for 5.0 s")
+        with LiveJob(tmp_path / "b.steptop", name="second") as second:
+            done = steptop("attach", "--once")
+            assert done.exit_code == 2
+            assert f"{first.run.id} (first), {second.run.id} (second)" in done.output
+            with closing(open_source([], choose=lambda runs: runs[1])) as source:
+                assert source.latest().hosts[0].info.name == "second"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([], "name a recording"),
+        (["train", "--speed", "nan"], "--speed must be"),
+        (["train", "--speed", "0"], "--speed must be"),
+        (["gone.steptop"], "cannot read gone.steptop: no such file"),
+        (["train"], "needs a terminal"),
+    ],
+)
+def test_replay_refuses_in_one_line(args, words):
+    automatic(1)
+    done = steptop("replay", *args)
+    assert (done.exit_code, done.output.count("\n")) == (2, 1)
+    assert words in done.output
+
+
+def test_the_oldest_recordings_go_until_the_rest_fit():
+    paths = [automatic(number) for number in (1, 2, 3, 4)]
+    assert prune(10**9) == []
+    assert prune(sum(path.stat().st_size for path in paths[2:])) == paths[:2]
+    assert prune(0) == [paths[2]]
+    assert paths[3].exists()
+
+
+def test_what_the_user_named_or_is_being_written_is_never_deleted(tmp_path):
+    data = automatic_path(0).parent
+    outside = automatic(1, tmp_path / "outside.steptop")
+    remember("1abcdef0", tmp_path, outside)
+    automatic_path(1).symlink_to(outside)
+    automatic(2, data / "baseline.steptop")
+    automatic(3, automatic_path(4))  # named by the user to look automatic
+    automatic_path(5).write_text("no recording at all")
+    with LiveJob(automatic_path(6), id="6abcdef0") as job:
+        job.flush()
+        os.utime(job.run.recording, (6, 6))
+        doomed, _ = automatic(7), automatic(8)
+        os.utime(automatic_path(5), (5, 5))
+        before = set(tmp_path.rglob("*"))
+        assert prune(0) == [doomed]
+        assert before - set(tmp_path.rglob("*")) == {doomed}
+
+
+def test_links_to_recordings_long_gone_are_cleared(tmp_path):
+    for number in (1, 2):
+        path = automatic(number, tmp_path / f"{number}.steptop")
+        remember(f"{number}abcdef0", tmp_path, path)
+        path.unlink()
+    named = addresses.data_dir() / "named"
+    os.utime(named / "1abcdef0", (0, 0), follow_symlinks=False)
+    prune(0)
+    assert [link.name for link in named.iterdir()] == ["2abcdef0"]
+
+
+def test_an_unusable_data_directory_raises_nothing(tmp_path):
+    addresses.data_dir().write_text("a file")
+    remember("1abcdef0", tmp_path / "gone", tmp_path / "gone.steptop")
+    assert prune(0) == []

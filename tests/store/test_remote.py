@@ -1,0 +1,215 @@
+"""Through a real ssh and sshd, with a banner, and with steptop missing from the login PATH."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from steptop.analysis.replay.track import steps_of
+from steptop.wire import addresses
+from steptop_tui.sources import open_source
+from steptop_tui.sources.base import SourceError
+from steptop_tui.sources.remote import connection
+from support import sshd
+from support.jobs import STEPTOP
+from support.simulated import LiveJob, Simulation, record, until
+
+
+@pytest.fixture
+def box(tmp_path, monkeypatch):
+    if sshd.MISSING:
+        pytest.skip(sshd.MISSING)
+    with closing(sshd.Box(tmp_path / "box", "STEPTOP_RUNTIME_DIR", "STEPTOP_DATA_DIR")) as box:
+        monkeypatch.setenv("PATH", f"{box.bin}:{os.environ['PATH']}")
+        yield box
+
+
+@pytest.fixture
+def job(tmp_path):
+    with LiveJob(tmp_path / "live.steptop") as job:
+        job.advance(20)
+        yield job
+
+
+def steptop(*args):
+    return subprocess.run([STEPTOP, *map(str, args)], capture_output=True, text=True)
+
+
+def caught_up(source, job):
+    return until(
+        source.latest, lambda now: now.hosts == (job.state,) and now.link != "disconnected"
+    )
+
+
+def install(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(script)
+    path.chmod(0o755)
+    return path
+
+
+def test_a_cut_link_comes_back_with_every_step(box, job):
+    with closing(open_source([], ssh=["box"])) as source:
+        before = steps_of(caught_up(source, job).hosts[0])
+        box.cut()
+        cut = until(source.latest, lambda now: now.link == "disconnected")
+        assert "Reconnecting" in cut.notices[0]
+        assert source.at(cut.at_us).hosts == (job.state,), "pausing needs no link"
+        missed = job.advance(5)
+        job.advance(5)
+        job.flush()
+        box.up = True
+        assert caught_up(source, job).notices == ()
+        until(lambda: source.at(missed.now_us), lambda then: then.hosts == (missed,))
+        for step in range(before + 1, steps_of(job.state) + 1):
+            until(
+                lambda step=step: steps_of(source.at_step(step).hosts[0]) == step,
+                lambda there: there,
+            )
+        source.request_stacks()
+        assert job.stacks_wanted.wait(30)
+
+
+def test_a_link_that_goes_silent_is_replaced_and_shows_how_the_job_ended(box, job, monkeypatch):
+    monkeypatch.setattr(connection, "DEAD_AFTER_S", 3.5)
+    with closing(open_source([], ssh=["box"])) as source:
+        box.frozen = True
+        assert until(source.latest, lambda now: now.link == "disconnected").age_s > 2
+        until(source.latest, lambda now: "Reconnecting" in now.notices[0])
+        job.finish()
+        with LiveJob(job.run.recording.with_name("next.steptop")):  # not to be mistaken for it
+            box.frozen = False
+            assert caught_up(source, job).link == "ended"
+
+
+def test_a_slow_link_gets_fewer_updates_and_less_than_it_missed(box, job):
+    with closing(open_source([], ssh=["box"])) as source:
+        caught_up(source, job)
+        box.bytes_per_s, box.carried_bytes = 40_000, 0
+        seen = set()
+        for _ in range(100):
+            job.advance(20)
+            seen.add(source.latest().hosts[0].seq)
+        caught_up(source, job)
+        job.flush()
+        assert len(seen) < 100
+        assert box.carried_bytes < job.run.recording.stat().st_size / 2
+
+
+def test_a_refused_key_is_not_tried_again_and_again(box, job):
+    with closing(open_source([], ssh=["box"])) as source:
+        (box.folder / "authorized_keys").write_text("")
+        box.cut()
+        box.up = True
+        last = until(source.latest, lambda now: "Attach again" in "".join(now.notices))
+        assert "Permission denied" in last.notices[0]
+
+
+def test_list_and_report_say_the_same_over_ssh(box, job):
+    job.finish()
+    for command in (["list", "--json"], ["report", "train", "--json"]):
+        here, there = steptop(*command), steptop(*command, "--ssh", "box")
+        assert (there.returncode, there.stderr) == (0, "")
+        assert json.loads(there.stdout) == json.loads(here.stdout) != []
+
+
+def test_it_is_found_in_a_conda_environment_past_one_that_is_broken(box):
+    record(box.home / "it's mine.steptop", Simulation().ticks(8))
+    wanted = ["~/it's mine.steptop"]
+    with pytest.raises(SourceError, match=r"not found on box; install version .* or set STEPTOP_"):
+        open_source(wanted, ssh=["box"])
+    install(box.home / ".venv/bin/steptop", "#!/gone/python\n")
+    install(box.home / "miniconda3/envs/ml/bin/steptop", f'#!/bin/sh\nexec {STEPTOP} "$@"\n')
+    with closing(open_source(wanted, ssh=["box"], via=["env A=b"])) as source:
+        assert source.latest().link == "ended"
+
+
+def test_a_host_that_cannot_be_reached_gets_one_line(box):
+    box.cut()
+    done = steptop("attach", "--ssh", "box")
+    assert done.returncode == 2
+    assert done.stderr.startswith("steptop: cannot reach box: ")
+    assert done.stderr.endswith("check that `ssh box` works\n")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_host_is_never_taken_for_an_option_of_ssh(box, tmp_path):
+    with pytest.raises(SourceError, match="cannot reach"):
+        open_source([], ssh=["-V"])
+
+
+def other_version(tmp_path, changes):
+    lines = [
+        f"#!{sys.executable}",
+        "import steptop.version; steptop.version.__version__ = '99.0'",
+        "from steptop_tui.sources.remote import protocol",
+        changes,
+        "from steptop_tui.cli import main; main()",
+    ]
+    return str(install(tmp_path / "other/steptop", "\n".join(lines)))
+
+
+def test_another_version_works_with_a_notice_where_it_can(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPTOP_REMOTE_PATH", other_version(tmp_path, ""))
+    with closing(open_source([], via=["env"])) as source:
+        assert "has steptop 99.0" in caught_up(source, job).notices[0]
+
+
+def test_an_incompatible_version_is_named(job, tmp_path, monkeypatch):
+    path = other_version(tmp_path, "protocol.fingerprint = lambda kind: b'other'")
+    monkeypatch.setenv("STEPTOP_REMOTE_PATH", path)
+    with pytest.raises(SourceError, match=f"has steptop 99.0 at {path}.*install the same on both"):
+        open_source([], via=["env"])
+
+
+@pytest.mark.parametrize(
+    ("via", "words"),
+    [
+        ("no-such-tool exec", "cannot run no-such-tool: no such file"),
+        ("sh -c 'echo no such pod >&2; exit 1'", "cannot start steptop on .*: no such pod"),
+        ("sh -c 'exec \"$0\" </dev/null'", "pass on its input"),
+        ("docker 'exec", "cannot read --via .*no closing quotation"),
+        (" ", "is empty"),
+    ],
+)
+def test_a_command_that_leads_nowhere_says_why(via, words):
+    with pytest.raises(SourceError, match=words):
+        open_source([], via=[via])
+
+
+def test_the_remote_host_s_refusal_is_passed_on(job):
+    with pytest.raises(SourceError, match="on `env`, there is no file or run named 'nope'"):
+        open_source(["nope"], via=["env"])
+
+
+def test_the_choice_on_one_host_settles_it_on_the_others(tmp_path, monkeypatch):
+    vias, jobs = [], {}
+    for rank in (0, 1):
+        place = {
+            "STEPTOP_RUNTIME_DIR": f"{addresses.runtime_dir()}/{rank}",
+            "STEPTOP_DATA_DIR": f"{tmp_path}/{rank}",
+        }
+        vias.append("env " + " ".join(f"{name}={value}" for name, value in place.items()))
+        with monkeypatch.context() as patch:
+            for name, value in place.items():
+                patch.setenv(name, value)
+            for job_id in "ab":
+                path = tmp_path / f"{job_id}{rank}.steptop"
+                jobs[job_id, rank] = LiveJob(path, rank=rank, job_id=job_id)
+                jobs[job_id, rank].flush()
+    asked = []
+
+    def choose(runs):
+        asked.append(runs)
+        return next(run for run in runs if run.job_id == "b")
+
+    try:
+        with closing(open_source([], via=vias[::-1], choose=choose)) as source:
+            assert source.latest().hosts == (jobs["b", 0].state, jobs["b", 1].state)
+        assert len(asked) == 1
+    finally:
+        for one in jobs.values():
+            one.vanish()

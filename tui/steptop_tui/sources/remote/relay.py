@@ -1,0 +1,98 @@
+"""The far end: answers a viewer on standard input and output, from a run of this host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from steptop.analysis.replay import RecordingError
+from steptop.wire.codec import Malformed
+from steptop.wire.codec.packing import decode
+from steptop.wire.recording.frames import FrameFinder
+from steptop.wire.viewing import Follow
+from steptop_tui.sources import catalog
+from steptop_tui.sources.base import SourceError
+from steptop_tui.sources.host import Host
+from steptop_tui.sources.local import open_host
+from steptop_tui.sources.remote import protocol
+from steptop_tui.sources.remote.protocol import Reply, Request, Told
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._host: Host | None = None
+
+    def answer(self, request: Request) -> Reply:
+        try:
+            return self._answer(request)
+        except catalog.Several as several:
+            return protocol.Runs(several.runs)
+        except (SourceError, RecordingError, Malformed) as error:
+            return protocol.Refused(str(error))
+
+    def close(self) -> None:
+        if self._host:
+            self._host.close()
+            self._host = None
+
+    def _answer(self, request: Request) -> Reply:
+        if isinstance(request, protocol.ListRuns):
+            return protocol.Runs(catalog.list_runs())
+        if isinstance(request, protocol.Open):
+            return self._open(request)
+        if self._host is None:
+            raise SourceError("no run is open")
+        if isinstance(request, protocol.Seek):
+            step = request.step
+            past = self._host.at(request.at_us) if step is None else self._host.at_step(step)
+            return Told(past.update(request.after) if past else None)
+        if isinstance(request, Follow):
+            status = replace(self._host.poll(), truncated=self._host.head.state.truncated)
+            return Told(self._host.head.update(request.after), status)
+        self._host.request_stacks()
+        return Told(None)
+
+    def _open(self, request: protocol.Open) -> Reply:
+        self.close()
+        found = catalog.find(os.fsdecode(request.run), request.job_id)
+        self._host = open_host(found)
+        return protocol.Opened(
+            os.fsencode(found.absolute() if isinstance(found, Path) else found.id)
+        )
+
+
+def serve(incoming: int, outgoing: int) -> None:
+    """Until the viewer hangs up."""
+    writing = threading.Lock()
+
+    def send(data: bytes) -> None:
+        with writing:
+            while data:
+                data = data[os.write(outgoing, data) :]
+
+    def beat() -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                time.sleep(protocol.HEARTBEAT_S)
+                send(protocol.HEARTBEAT)
+
+    threading.Thread(target=beat, name="steptop-heartbeat", daemon=True).start()
+    with contextlib.closing(Relay()) as relay, contextlib.suppress(ConnectionError, Malformed):
+        send(protocol.framed(protocol.hello(sys.argv[0])))
+        for request in _requests(incoming):
+            send(protocol.framed(relay.answer(request)))
+
+
+def _requests(descriptor: int) -> Iterator[Request]:
+    finder = FrameFinder()
+    while data := os.read(descriptor, 2**16):
+        finder.feed(data)
+        while frame := finder.next():
+            yield decode(protocol.REQUESTS, frame.payload)
