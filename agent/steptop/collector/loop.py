@@ -43,6 +43,15 @@ class Collector:
 
     def run(self) -> None:
         try:
+            self._serve()
+            self._finish()
+        except Exception as error:  # nobody sees our standard error
+            self._desk.tell(f"an error in the collector: {error!r}")
+            self._chronicle.close()
+            raise
+
+    def _serve(self) -> None:
+        try:
             self._sockets.bind()
         except (OSError, zmq.ZMQError):
             self._restore_folder()
@@ -53,8 +62,7 @@ class Collector:
             if time.monotonic() >= self._tick_at:
                 self._tick()
                 if self._is_over():
-                    break
-        self._finish()
+                    return
 
     def _listen(self) -> None:
         agents, viewers = self._sockets.agents, self._sockets.viewers

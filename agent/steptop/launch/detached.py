@@ -28,6 +28,7 @@ class DetachedJob:
     def __init__(self, job: Job, link: Link) -> None:
         self.returncode: int | None = None  # stays so if the keeper is killed
         self.ended = threading.Event()
+        self.signalled = False
         self.output_path = link.run.folder / OUTPUT_FILE
         self._output = os.open(self.output_path, os.O_RDWR | os.O_APPEND)
         news, keepers_end = os.pipe()
@@ -44,12 +45,14 @@ class DetachedJob:
         threading.Thread(target=self._wait, daemon=True).start()
 
     def send_signal(self, number: int) -> None:
+        self.signalled = True
         if not self.ended.is_set():
             with suppress(OSError):
                 os.kill(self.pid, number)
 
     def interrupt(self) -> None:
         """As Ctrl+C in the job's own terminal would: to its whole process group."""
+        self.signalled = True
         if not self.ended.is_set():
             with suppress(OSError):
                 os.killpg(self.pid, signal.SIGINT)

@@ -66,7 +66,12 @@ def _show(link: Link, options: DisplayOptions, running: DetachedJob) -> Outcome:
 
     source = open_live(link.run)
     try:
-        return watch(source, options, interrupt=running.interrupt)
+        return watch(
+            source,
+            options,
+            interrupt=running.interrupt,
+            close_when=lambda: running.signalled and running.ended.is_set(),
+        )
     finally:
         source.close()
 
