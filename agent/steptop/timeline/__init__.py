@@ -1,1 +1,4 @@
-"""Turns the raw boundaries that agents send into steps, passes and loops with their costs."""
+"""Turns the agents' marks into the entries of a run.
+
+marks -> pieces (phases) -> gaps (lines) -> costs (the device's clock) -> steps
+"""

@@ -31,7 +31,7 @@ class Identity(Packed, tag=101):
     info: entries.RankInfo
     ranked: bool  # a launcher or torch.distributed gave the rank
     began_ns: int
-    libraries: list[str] = []  # folders whose code is not the user's
+    libraries: list[str]  # folders whose code is not the user's
 
 
 class Pass(Packed, tag=102):
@@ -69,13 +69,13 @@ class Goodbye(Packed, tag=106):
     error: str | None = None
 
 
-# The entries among these carry the agent's own ids and clock (in microseconds), and no rank.
-Note = (
-    Identity | Pass | Worker | Model | Name | Goodbye | entries.Site | entries.WorkersJoined
-    | entries.WorkerDied | entries.Collections | entries.Compiled | entries.Observed
-    | entries.Logged | entries.BatchSize | entries.DeviceMemory | entries.Stack | entries.Notice
+# As the agent sends them, these carry its own ids and clock (in microseconds), and no rank.
+RankEntry = (
+    entries.WorkersJoined | entries.WorkerDied | entries.Collections | entries.Compiled
+    | entries.Observed | entries.Logged | entries.BatchSize | entries.DeviceMemory | entries.Stack
     | entries.Fetched
 )  # fmt: skip
+Note = Identity | Pass | Worker | Model | Name | Goodbye | entries.Site | entries.Notice | RankEntry
 
 
 class Queue(Packed):

@@ -1,0 +1,33 @@
+"""The warning by which torch says that an MPS operator ran on the CPU."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+from steptop.probes.patches import Function, Patches
+from steptop.runtime.recorder import guarded, recorder
+from steptop.wire.entries import Observed
+
+_FALLBACK = re.compile(r"The operator '([^']+)' is not currently supported on the MPS backend")
+
+
+def install(patches: Patches) -> None:
+    # Not showwarning, which scripts and catch_warnings replace.
+    patches.wrap(warnings, "_showwarnmsg", _read)
+
+
+def _read(original: Function) -> Function:
+    def timed_call(warning: Any) -> Any:
+        if recorder.on:
+            _note(warning)
+        return original(warning)
+
+    return timed_call
+
+
+@guarded
+def _note(warning: Any) -> None:
+    if found := _FALLBACK.search(str(warning.message)):
+        recorder.notes.append(Observed(0, "mps-fallback", recorder.sites.caller(), found[1]))

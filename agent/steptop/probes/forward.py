@@ -1,0 +1,107 @@
+"""The outermost call of a module is a forward pass."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from threading import get_ident
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from steptop.probes import dynamo
+from steptop.probes.dynamo import is_compiling
+from steptop.probes.patches import Function, Patches, hide_own_frame
+from steptop.runtime.recorder import CALLS_MODEL, MAIN_CALLS_MODEL, guarded, recorder
+from steptop.wire import marks
+from steptop.wire.messages import Model
+
+NOT_MODELS = (
+    "torchvision.transforms", "torchaudio.transforms", "kornia.augmentation", "torchmetrics",
+)  # fmt: skip
+SURVEYS = 3  # of all of a module's parameters; later looks take only the first
+_END = marks.word(marks.END, marks.FORWARD)
+_LEARNING = marks.LEARNING << marks.BITS
+_NOT_A_MODEL = 0
+
+_surveyed: WeakValueDictionary[tuple[int, int], torch.nn.Module] = WeakValueDictionary()
+
+
+def install(patches: Patches) -> None:
+    dynamo.require_skipping()
+    patches.wrap(torch.nn.Module, "__call__", _timed)
+    patches.on_removal(_surveyed.clear)
+
+
+def _timed(original: Function) -> Function:
+    words, is_grad_enabled = recorder.words, torch.is_grad_enabled
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        word = None
+        try:
+            if not recorder.busy and recorder.on:
+                word = words.get(id(self)) if get_ident() == recorder.owner else None
+                if word is None:
+                    word = _meet(self, args)
+                if word:
+                    recorder.busy = True
+                    learning = is_grad_enabled() and self.training
+                    recorder.mark(word | _LEARNING if learning else word)
+            return original(self, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            if word:
+                recorder.busy = False
+                recorder.mark(_END)
+
+    return call
+
+
+@guarded
+def _meet(module: torch.nn.Module, args: tuple[object, ...]) -> int | None:
+    """The word for this module's calls, or none if they are no forward passes of the loop's."""
+    if any(base.__module__.startswith(NOT_MODELS) for base in type(module).__mro__):
+        recorder.words[id(module)] = _NOT_A_MODEL
+        return None
+    if "training" not in vars(module) and not hasattr(module, "training"):
+        return None
+    if not recorder.is_training_thread(CALLS_MODEL):
+        return None
+    recorder.strength = max(recorder.strength, MAIN_CALLS_MODEL)
+    first = next(_parameters(module), None)
+    if first is None:  # by its class, since a loss may be made anew for each call
+        identity = zlib.crc32(type(module).__qualname__.encode()) << 2
+        tensors = [value for value in args[:2] if isinstance(value, torch.Tensor)]
+    else:
+        identity = (id(module) >> 4 & 0xFFFFFFFF) << 2 | marks.WEIGHTS
+        tensors = list(_parameters(module)) if _is_survey_due(module) else [first]
+    word = recorder.words[id(module)] = marks.word(marks.FORWARD, identity)
+    if word not in recorder.words:
+        recorder.words[word] = word
+        recorder.notes.append(Model(word, recorder.sites.caller()))
+    recorder.devices.saw(dict.fromkeys(tensor.device for tensor in tensors))
+    return word
+
+
+def _is_survey_due(module: torch.nn.Module) -> bool:
+    for count in range(SURVEYS):
+        if (id(module), count) not in _surveyed:
+            _surveyed[id(module), count] = module
+            return True
+    return False
+
+
+def _parameters(module: Any) -> Iterator[torch.Tensor]:
+    """Not ``parameters()``, which the script may have overridden."""
+    waiting, seen = [module], set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield from (one for one in module._parameters.values() if one is not None)
+            waiting.extend(reversed(list(module._modules.values())))

@@ -1,0 +1,135 @@
+"""What is kept of each living loader iterator. Holding the iterator would put off its teardown."""
+
+from __future__ import annotations
+
+import signal
+import weakref
+from contextlib import suppress
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+from steptop.probes import batches
+from steptop.probes.fetching import FetchTimer
+from steptop.runtime.recorder import guarded, recorder
+from steptop.wire import marks
+from steptop.wire.entries import IN_PROCESS, BatchSize, Fetch, Fetched, WorkerDied
+from steptop.wire.messages import Message, Pass, Queue
+
+# Timing a batch without workers is worth it when the step is 200 times as long as that takes.
+TIMING_NS = 200 * 6_000
+TIMING_SAMPLE_NS = 200 * 700
+MAX_LISTED = 64
+
+
+class Reading:
+    """One pass, as the probe follows it."""
+
+    def __init__(self, note: Pass, iterator: Any, gone: Any) -> None:
+        self.id = note.id
+        self.first_id = note.workers_of or note.id
+        self.word = marks.word(marks.FETCH, note.id)
+        self.state: dict[str, Any] = vars(iterator)
+        self.reference = weakref.ref(iterator, gone)
+        self.measured = False
+        self.dead: set[int] = set()
+        self.fetches: list[Fetch] = []
+        self.fetched_ns = 0
+        self.timer = None if note.loader.num_workers else FetchTimer()
+        self.worth_timing_ns = TIMING_NS + TIMING_SAMPLE_NS * (note.loader.batch_size or 1)
+
+    @guarded
+    def attach_timer(self) -> Any:
+        fetcher = self.state.get("_dataset_fetcher")
+        if self.timer and all(hasattr(fetcher, name) for name in ("collate_fn", "auto_collation")):
+            self.timer.attach(fetcher)
+            return fetcher
+        return None
+
+    @guarded
+    def detach_timer(self, fetcher: Any, made: bool) -> None:
+        if self.timer:
+            one = self.timer.detach(fetcher)
+            if made and len(self.fetches) < MAX_LISTED:
+                self.fetches.append(one)
+
+    @guarded
+    def measure(self, batch: object) -> int:
+        if not self.measured:
+            self.measured = True
+            recorder.notes.append(BatchSize(0, self.id, batches.size_in_bytes(batch)))
+        return batches.leading_size(batch)
+
+    @guarded
+    def report_deaths(self, spared: set[int] | tuple[()] = ()) -> None:
+        """Asking for an exit code reaps the process, so only the loader's own thread may."""
+        for number, worker in enumerate(self.state.get("_workers", ())):
+            code = worker.exitcode
+            if code and worker.pid not in spared and worker.pid not in self.dead:
+                self.dead.add(worker.pid)
+                died = WorkerDied(0, perf_counter_ns() // 1000, self.id, number, worker.pid)
+                died.signal, died.exit_code = (None, code) if code > 0 else (_name(-code), None)
+                recorder.notes.append(died)
+
+    def send_fetches(self) -> None:
+        listed, self.fetches = self.fetches, []
+        if listed:
+            wall_us, cpu_us = sum(f.wall_us for f in listed), sum(f.cpu_us for f in listed)
+            totals = (len(listed), wall_us, cpu_us, sum(f.collate_us for f in listed))
+            recorder.notes.append(Fetched(0, self.id, IN_PROCESS, *totals, listed))
+
+    def queue(self) -> Queue | None:
+        state = self.state
+        with suppress(LookupError, TypeError, RuntimeError):  # it is being changed
+            owners = {number: task[0] for number, task in state["_task_info"].copy().items()}
+            in_order = state.get("_in_order", True)
+            awaited = owners.get(state["_rcvd_idx"] if in_order else min(owners, default=0))
+            capacity = state["_prefetch_factor"] * state["_num_workers"]
+            return Queue(self.id, awaited, state["_num_yielded"], len(owners), capacity)
+        return None
+
+
+class Iterators:
+    def __init__(self) -> None:
+        self.by_id: dict[int, Reading] = {}
+        self.latest: Reading | None = None
+
+    def follow(self, iterator: Any, note: Pass) -> Reading:
+        key = id(iterator)
+        self._end(key)  # persistent workers keep their iterator
+        self.latest = self.by_id[key] = Reading(note, iterator, lambda _: self._end(key))
+        return self.latest
+
+    def fill(self, message: Message) -> None:
+        for reading in list(self.by_id.values()):
+            reading.send_fetches()
+        latest = self.latest
+        message.queue = latest.queue() if latest and not latest.timer else None
+
+    def report_deaths(self) -> None:
+        for reading in list(self.by_id.values()):
+            if not reading.state.get("_shutdown"):
+                reading.report_deaths()
+
+    def clear(self) -> None:
+        self.by_id.clear()
+        self.latest = None
+
+    def _end(self, key: int) -> None:
+        reading = self.by_id.pop(key, None)
+        if reading is None or not recorder.on:
+            return
+        reading.send_fetches()
+        if self.latest is reading:
+            self.latest = None
+        if get_ident() == recorder.owner and not recorder.busy:
+            recorder.mark(marks.word(marks.DROPPED, reading.id))
+        else:
+            recorder.stamp(marks.word(marks.LET_GO, reading.id))
+
+
+def _name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,131 @@
+"""What a script can say itself: ``phase``, ``step``, ``log`` and ``now``. Imports no torch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, ParamSpec, SupportsFloat, TypeVar
+
+from steptop.runtime.recorder import CALLS_MODEL, guarded, recorder
+from steptop.wire import marks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_NAMES = 64
+MAX_NAME = 40
+_END_USER = marks.word(marks.END, marks.USER)
+
+
+class phase:
+    """Books the time of a block or function under ``name``, less the phases found within it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        if _is_watched():
+            _begin(self.name)
+
+    def __exit__(self, *exception: object) -> None:
+        if _is_watched() and recorder.is_training_thread():
+            recorder.mark(_END_USER)
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def in_phase(*args: P.args, **kwargs: P.kwargs) -> T:
+            with self:
+                return function(*args, **kwargs)
+
+        return in_phase
+
+
+def step(samples: int | None = None) -> None:
+    """Ends a step, in a loop whose steps cannot be inferred."""
+    if _is_watched():
+        _step(samples)
+
+
+def log(**values: SupportsFloat) -> None:
+    """Charts numbers or one-element tensors. It never waits for the device."""
+    if _is_watched():
+        _log(values)
+
+
+def now() -> float:
+    """``time.perf_counter()``, once the devices in use have done all that is queued."""
+    if torch := sys.modules.get("torch"):
+        for name in {"cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name()}:
+            _catch_up(torch, name)
+    return time.perf_counter()
+
+
+def _is_watched() -> bool:
+    return recorder.on and not recorder.is_compiling()
+
+
+@guarded
+def _begin(name: str) -> None:
+    if recorder.is_training_thread():
+        name = str(name)[:MAX_NAME].encode(errors="replace").decode()
+        if name not in recorder.names and len(recorder.names) < MAX_NAMES:
+            from steptop.wire.messages import Name
+
+            recorder.names[name] = len(recorder.names) + 1
+            recorder.notes.append(Name(recorder.names[name], name))
+        recorder.mark(marks.word(marks.USER, recorder.names.get(name, 0)))
+
+
+@guarded
+def _step(samples: int | None) -> None:
+    if not recorder.is_training_thread(CALLS_MODEL):
+        return
+    if marks.STEP not in recorder.words:
+        from steptop.wire.messages import Model
+
+        recorder.words[marks.STEP] = marks.STEP
+        recorder.notes.append(Model(marks.STEP, recorder.sites.caller()))
+    count = -1
+    # A tensor on a device could only be read by waiting for it.
+    if samples is not None and not hasattr(samples, "is_cuda"):
+        try:
+            count = operator.index(samples)
+        except TypeError:
+            _complain(f"steptop.step() takes a whole number, not a {type(samples).__name__}")
+    recorder.mark(marks.word(marks.STEP, count + 1 if 0 <= count < 1 << 48 else 0))
+
+
+@guarded
+def _log(values: dict[str, Any]) -> None:
+    recorder.is_training_thread()  # wakes the agent
+    for name, value in values.items():
+        try:
+            recorder.devices.log(name[:MAX_NAME], value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            _complain(f"steptop.log() leaves out {name[:MAX_NAME]}, which is not a single number")
+
+
+def _complain(text: str) -> None:
+    from steptop.wire.entries import Notice
+
+    if hash(text) not in recorder.words:
+        recorder.words[hash(text)] = 0
+        recorder.notes.append(Notice(text))
+
+
+def _catch_up(torch: Any, name: str) -> None:
+    backend: Any = getattr(torch, name, None)
+    if name == "mps":  # it cannot say whether it is in use
+        if torch.backends.mps.is_available():
+            backend.synchronize()
+    elif hasattr(backend, "synchronize") and getattr(backend, "is_initialized", bool)():
+        if getattr(backend, "is_current_stream_capturing", bool)():
+            return
+        in_use = getattr(torch._C, f"_{name}_hasPrimaryContext", None)
+        indices = range(backend.device_count()) if in_use else [backend.current_device()]
+        for index in indices:
+            if in_use is None or in_use(index):
+                backend.synchronize(index)
