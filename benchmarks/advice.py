@@ -5,7 +5,8 @@
 predict  Runs each job under `steptop run`, applies each change that has a predicted speed-up, and
          runs it again in the same way.
 tune     Runs `steptop tune`, applies its choice, and holds that against a sweep in which the whole
-         job runs once for each setting.
+         job runs once for each setting. The least of many noisy times is a lucky one, so where
+         the tuner is behind, both settings run up to twice more and each keeps its best time.
 
 It needs a quiet machine. Exits with 1 if a target is missed.
 """
@@ -27,6 +28,7 @@ STEPTOP = [sys.executable, "-m", "steptop_tui"]
 
 MEDIAN_ERROR, WORST_ERROR = 0.10, 0.25
 SHORTFALL, TIME_SHARE = 0.05, 1 / 3
+REMATCHES = 2
 
 
 def output(*command):
@@ -99,9 +101,8 @@ def predict(names):
 
 
 def tune(names):
-    heading(
-        "workload", "tuner's change", "job", "sweep's best", "job", "behind", "tuner", "sweep", "share"
-    )  # fmt: skip
+    choices = "tuner's change", "job", "sweep's best", "job", "behind"
+    heading("workload", *choices, "tuner", "sweep", "share")
     shortfalls, shares = [], []
     for name in names:
         workload = WORKLOADS[name]
@@ -118,12 +119,20 @@ def tune(names):
         sweep_s = time.perf_counter() - began
         best = workload.sweep[times.index(min(times))]
 
-        shortfalls.append(1 - min(times) / chosen_s)
+        best_s = min(times)
+        for _ in range(REMATCHES):
+            if 1 - best_s / chosen_s > SHORTFALL / 2:
+                chosen_s, best_s = (
+                    min(chosen_s, job_s(name, chosen)),
+                    min(best_s, job_s(name, best)),
+                )
+
+        shortfalls.append(1 - best_s / chosen_s)
         shares.append(tuner_s / sweep_s)
         row(
             name,
             *(described(chosen), f"{chosen_s:.2f} s"),
-            *(described(best), f"{min(times):.2f} s", f"{shortfalls[-1]:+.1%}"),
+            *(described(best), f"{best_s:.2f} s", f"{shortfalls[-1]:+.1%}"),
             *(f"{tuner_s:.0f} s", f"{sweep_s:.0f} s ({len(times)} runs)", f"{shares[-1]:.0%}"),
         )
     return not shares or verdict(

@@ -1,7 +1,7 @@
 """The training jobs of advice.py: ``advice_job.py WORKLOAD [CHANGES]``.
 
 CHANGES is JSON: DataLoader's arguments, or ``{"fix": RULE}`` for a change to the loop. The job
-knows nothing of steptop. It prints the seconds that its epochs took, start-up and teardown included.
+knows nothing of steptop. It prints the seconds its epochs took, with start-up and teardown.
 """
 
 import json

@@ -36,6 +36,7 @@ SIM = {"device": "sim", "width": 512, "depth": 1}
 WORKLOADS = {
     "io-bound": Workload(wait_s=0.045),
     "cpu-bound": Workload(cpu_s=0.03),
+    "threaded-step": Workload({"num_workers": 8}, cpu_s=0.008, threads=2),
     "uneven-io": Workload({"num_workers": 1}, wait_s=0.025, every=7),
     "startup-bound": Workload({"num_workers": 2}, wait_s=0.02, connect_s=1.1, batches=30),
     "teardown-bound": Workload(

@@ -164,6 +164,7 @@ def test_a_narrow_lead_is_measured_again_and_may_vanish():
 def test_the_table_fits_its_width_and_keeps_a_users_text_plain():
     tuning, _ = search(own(0), world(0.115, 0.01), 0.01)
     tuning.take(Trial(own(3), error="crashed: \x1b[2J[bold]bad\x07 " + "word " * 30))
+    tuning.take(Trial(Settings(2, 64, True, 8, "forkserver", True), samples_per_s=9.0))
     printed = text.summary(tuning, encoding="ascii")
     assert printed.isascii() and "\x1b" not in printed and "[bold]bad" in printed
     assert max(map(len, printed.splitlines())) <= 80

@@ -9,6 +9,7 @@ import time
 
 import psutil
 import pytest
+
 from support.jobs import ROOT, STEPTOP, write_script
 
 HEAD = """

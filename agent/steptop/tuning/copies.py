@@ -106,7 +106,7 @@ class Original:
             pin_memory=settings.pin_memory,
             worker_init_fn=Instrument(loader.worker_init_fn),
             timeout=timeout_s if workers else 0,
-            generator=torch.Generator(),
+            generator=torch.Generator(loader.generator.device if loader.generator else "cpu"),
         )
         # Each trial goes on where the last one stopped, so none finds its files freshly cached.
         if size not in self._orders:

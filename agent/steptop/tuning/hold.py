@@ -163,14 +163,12 @@ class Holder:
         self._hold(watched)
 
     def _is_prelude(self, loader: DataLoader[Any]) -> bool:
-        """Whether training is still to come, from another loader."""
-        return (
-            self._preludes < MOST_PRELUDES
-            and bool(instances(torch.optim.Optimizer))
-            and any(
-                vars(other).get("dataset", loader.dataset) is not loader.dataset
-                for other in instances(DataLoader)
-            )
+        """Whether training is still to come. Its loader may be made only then."""
+        if self._preludes >= MOST_PRELUDES or not instances(torch.optim.Optimizer):
+            return False
+        return not torch.is_grad_enabled() or any(
+            vars(other).get("dataset", loader.dataset) is not loader.dataset
+            for other in instances(DataLoader)
         )
 
     def _hold(self, watched: _Watched) -> NoReturn:

@@ -9,7 +9,7 @@ from steptop.analysis.predict.model import TIE
 from steptop.analysis.units import DASH, counted, duration, number, plain, size
 from steptop.tuning.results import ASSUMED_BATCHES, Settings, Subject, Trial, Tuning, choose
 
-WIDTH = 80
+WIDEST = 100
 _HEADS = (
     ("first", "later", "tear-", "", "samples"),
     ("batch", "batches", "down", "memory", "a second"),
@@ -26,7 +26,8 @@ def label(settings: Settings, subject: Subject) -> str:
         "persistent": settings.persistent_workers,
         f"prefetch {settings.prefetch_factor}": settings.prefetch_factor not in (None, 2),
         str(method): method not in (None, subject.start_method),
-        "pinned": settings.pin_memory,
+        "pinned": settings.pin_memory > subject.own.pin_memory,
+        "not pinned": settings.pin_memory < subject.own.pin_memory,
     }
     return ", ".join(part for part, shown in parts.items() if shown)
 
@@ -36,10 +37,10 @@ def progress(trial: Trial, subject: Subject) -> str:
     return f"{label(trial.settings, subject)}: {outcome}"
 
 
-def summary(tuning: Tuning, *, width: int = WIDTH, encoding: str | None = None) -> str:
+def summary(tuning: Tuning, *, width: int = 80, encoding: str | None = None) -> str:
     subject = tuning.subject
     assert subject
-    width = min(width, 100)
+    width = max(min(width, WIDEST), 40)
     bar = "█" if (encoding or "").lower().startswith("utf") else "#"
     paragraphs = [
         textwrap.fill(_introduction(subject, tuning.request.epochs), width),
@@ -72,12 +73,14 @@ def _table(tuning: Tuning, subject: Subject, width: int, bar: str) -> str:
     trials, best = tuning.trials, tuning.best
     names = [label(trial.settings, subject) for trial in trials]
     cells = [_cells(trial) for trial in trials]
-    name_width = max(map(len, names), default=0)
     widths = [max(map(len, column)) for column in zip(*_HEADS, *cells, strict=True)]
+    name_room = width - sum(room + 2 for room in widths) - _SHORTEST_BAR - 3
+    name_width = max((len(name) for name in names if len(name) <= name_room), default=0)
 
     def line(mark: str, name: str, figures: tuple[str, ...]) -> str:
         columns = (figure.rjust(room) for figure, room in zip(figures, widths, strict=True))
-        return "  ".join([f"{mark:2}{name:{name_width}}", *columns])
+        below = "" if len(name) <= name_width else "\n" + " " * (name_width + 2)
+        return "  ".join([f"{mark:2}{name:{name_width}}{below}", *columns])
 
     lines = [line("", "", heads) for heads in _HEADS]
     room = max(width - len(lines[0]) - 1, _SHORTEST_BAR)

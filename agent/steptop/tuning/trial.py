@@ -96,7 +96,7 @@ class Pass:
         shortened = False
         while True:
             asked, cpu_before = time.perf_counter(), time.process_time()
-            item = next(iterator, self)
+            item: Any = next(iterator, self)
             if item is self:
                 self._consumer.drain()
                 return time.perf_counter()

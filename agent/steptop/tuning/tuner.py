@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 
+import psutil
 from msgspec import structs
 
 from steptop.collector.sensors.cgroup import Cgroup
@@ -22,6 +24,7 @@ FIRST_PATIENCE_S = 120.0  # before any batch has been seen
 IMPORT_S = 10.0  # more for each worker that is a fresh interpreter, if they had one core
 PATIENCE_IN_WAITS = 10
 ERROR_CHARACTERS = 200
+LISTEN_S = 0.25
 
 UNGUARDED = (
     'The script has no `if __name__ == "__main__":` around its loop, so each worker started by '
@@ -32,6 +35,7 @@ REPEATS = (
     "them, so each worker repeats all of it. Split it by torch.utils.data.get_worker_info(), "
     "and tune again."
 )
+BUSY = "Other programs were using cores that this job could have had, which skews the figures."
 SPLITS = (
     "The dataset looks at which worker it is in, so its contents or their order may depend on "
     "the number of workers."
@@ -84,6 +88,8 @@ class Tuner:
         original, own = self._original, self._original.settings
         length = original.length(own.batch_size)
         self._emit(Subject(own, original.start_method, length, demand, where))
+        if _idle_cores() < self._cores - 0.6:
+            self._emit(Note(BUSY))
         self._search(own, demand)
         for size in self._request.batch_sizes:
             if size != own.batch_size:
@@ -141,3 +147,10 @@ def _usable_cores() -> float:
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     quota = Cgroup(os.getpid()).quota()
     return min(cores, quota.cores) if quota else cores
+
+
+def _idle_cores() -> float:
+    """Counting those that this process keeps busy itself."""
+    cpu_began = time.process_time()
+    shares = psutil.cpu_percent(LISTEN_S, percpu=True)
+    return sum(1 - share / 100 for share in shares) + (time.process_time() - cpu_began) / LISTEN_S

@@ -7,6 +7,7 @@ import math
 import shutil
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -31,27 +32,19 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 OUTPUT_LINES = 30
 
 
-class Counts(click.ParamType):
-    name = "list"
-
-    def __init__(self, least: int) -> None:
-        self._least = least
-
-    def convert(
-        self, value: str, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[int, ...]:
-        words = [word.strip() for word in value.split(",")]
-        if not all(word.isdecimal() and self._least <= int(word) < 2**31 for word in words):
-            option = param.opts[0] if param else "a list"
-            raise Failure(f"{option} takes whole numbers from {self._least} up, not {value!r}")
-        return tuple(dict.fromkeys(map(int, words)))
+def _counts(_context: click.Context, option: click.Parameter, value: str | None) -> tuple[int, ...]:
+    least = 0 if option.name == "workers" else 1
+    words = [] if value is None else [word.strip() for word in value.split(",")]
+    if not all(word.isdecimal() and least <= float(word) < 2**31 for word in words):
+        raise Failure(f"{option.opts[0]} takes whole numbers from {least} up, not {value!r}")
+    return tuple(dict.fromkeys(map(int, words)))
 
 
 @click.command("tune", context_settings={"allow_interspersed_args": False})
-@click.option("--workers", type=Counts(0), metavar="0,2,4", help="Try these, and do not search.")
+@click.option("--workers", callback=_counts, metavar="0,2,4", help="Try these, and do not search.")
 @click.option(
     "--batch-sizes",
-    type=Counts(1),
+    callback=_counts,
     metavar="16,32",
     help="Try these too. Batch size changes what a model learns.",
 )
@@ -79,8 +72,8 @@ class Counts(click.ParamType):
 @click.argument("script", metavar="SCRIPT.py", type=click.Path(readable=False))
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def command(
-    workers: tuple[int, ...] | None,
-    batch_sizes: tuple[int, ...] | None,
+    workers: tuple[int, ...],
+    batch_sizes: tuple[int, ...],
     epochs: int,
     skip: int,
     timeout: float | None,
@@ -105,13 +98,13 @@ def command(
         script_job(script, arguments)
     except LaunchError as error:
         raise Failure(str(error)) from None
-    click.echo(NOTICE.format(script=plain(script)), err=True)
-    tuning = Tuning(Request(workers or (), batch_sizes or (), epochs, timeout, skip))
+    width = min(shutil.get_terminal_size().columns, text.WIDEST)
+    click.echo(textwrap.fill(NOTICE.format(script=plain(script)), width), err=True)
+    tuning = Tuning(Request(workers, batch_sizes, epochs, timeout, skip))
     stopped_by = _follow(tuning, [script, *arguments])
     if tuning.trials and as_json:
         click.echo(json.dumps(tuning.as_dict(), indent=2, allow_nan=False))
     elif tuning.trials:
-        width = shutil.get_terminal_size().columns
         click.echo(err=True)
         click.echo(text.summary(tuning, width=width, encoding=sys.stdout.encoding))
     if stopped_by:
