@@ -111,14 +111,14 @@ def print_row(name, figures, baseline, answer_s=None):
 
 def measure_job(folder, ranks, rate, views, seconds, size, baseline):
     with LiveJob(folder / f"{ranks}.steptop") as job:
-        job.simulation = Story(ranks, rate, (len(views) + 1) * (seconds + 2) + WARM_UP_S + 5)
+        job.simulation = Story(ranks, rate, (len(views) + 1) * (seconds + 3) + WARM_UP_S + 5)
         job.advance(4 * HISTORY_STEPS // rate + 12)
         viewer = Viewer([STEPTOP, "attach"], size)
         try:
             viewer.measure(WARM_UP_S, lambda: job.advance(1))
             for name, key in [*((name, VIEWS[name]) for name in views[::-1]), ("paused", b" ")]:
                 answer_s = viewer.answer_s(key)
-                viewer.measure(1, lambda: job.advance(1))
+                viewer.measure(2, lambda: job.advance(1))
                 figures = viewer.measure(seconds, lambda: job.advance(1))
                 print_row(f"{ranks} x {rate} steps/s, {name}", figures, baseline, answer_s)
         finally:

@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult
 
 from steptop_tui.controls import Controls
 from steptop_tui.display import DisplayOptions, Outcome
-from steptop_tui.feed import Feed, Frame
+from steptop_tui.feed import Feed, Frame, Pace
 from steptop_tui.screens.page import page
 from steptop_tui.screens.picker import Picker
 from steptop_tui.sources.base import Source
@@ -23,7 +23,7 @@ from steptop_tui.terminal import Terminal, borrowed_terminal
 from steptop_tui.widgets.canvas import Canvas
 from steptop_tui.widgets.look import Look
 
-CLOSING_CHECK_S = 0.25
+CLOSING_CHECK_S = 0.4
 
 
 class CanvasApp(App[None], inherit_bindings=False):
@@ -72,7 +72,7 @@ class WatchApp(CanvasApp):
         self.failure: Exception | None = None
         self.settled = asyncio.Event()  # the screen shows the effect of every key so far
         self._feed = Feed(player)
-        self._period_s = 1 / options.refresh
+        self._pace = Pace(options.refresh)
         self._wanted = asyncio.Event()
         self._rung_us: int | None = None  # alerts until then are not news
 
@@ -85,7 +85,6 @@ class WatchApp(CanvasApp):
         with ThreadPoolExecutor(1, "steptop-feed") as thread:
             while True:
                 self._wanted.clear()
-                timer = loop.call_later(self._period_s, self._wanted.set)
                 asked = (controls.view, controls.choice)
                 try:
                     frame = await loop.run_in_executor(thread, self._feed.frame, *asked)
@@ -94,6 +93,8 @@ class WatchApp(CanvasApp):
                     self.exit()
                     return
                 self._show(frame)
+                period_s = self._pace.period_s(frame.playback.mode)
+                timer = loop.call_later(period_s, self._wanted.set)
                 await self._wanted.wait()
                 timer.cancel()
 

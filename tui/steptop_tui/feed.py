@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,9 @@ from steptop_tui.sources.player import Mode, Player
 # findings' figures up to date, which may take this share of a core, at least this far apart.
 RULES_SHARE = 0.005
 RULES_APART_S = (0.9, 5.0)
+WHOLE_RUN_APART_US = 2_000_000  # charts of the whole run change too little to redraw them sooner
+FRAME_CPU_S = 0.006  # frames that cost more come less often: 2.4% of a core at four a second
+SLOWEST_PERIOD_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Feed:
         self._findings: list[Finding] = []
         self._diagnosed: tuple[object, object] = (None, None)  # which moment, and which events
         self._due_s = 0.0
+        self._period: object = None
         self._latest: tuple[object, Frame] | None = None
 
     def frame(self, view: View[Any], choice: Choice) -> Frame:
@@ -64,7 +69,8 @@ class Feed:
             scope = choose(reading.hosts, self._findings, choice)
             run = summary(reading.hosts, self._findings, scope)
             run = replace(run, notices=tuple(dict.fromkeys(reading.notices + run.notices)))
-            self._latest = wanted, Frame(view, view.gather(reading.hosts, scope), run)
+            figures = self._steadied(view, view.gather(reading.hosts, scope), run, reading)
+            self._latest = wanted, Frame(view, figures, run)
         playback = Playback(
             player.mode,
             reading.link,
@@ -79,6 +85,15 @@ class Feed:
         )
         return replace(self._latest[1], playback=playback)
 
+    def _steadied(self, view: View[Any], figures: Any, run: Summary, reading: Reading) -> object:
+        """At the live edge, keeps the view's slowly changing figures of the frame before."""
+        period = (view, run.position, run.loop, run.whole, reading.at_us // WHOLE_RUN_APART_US)
+        same, self._period = period == self._period, period
+        before = self._latest[1].figures if self._latest else None
+        if same and self._player.mode == "LIVE" and view.slow_figures and figures and before:
+            return replace(figures, **{name: getattr(before, name) for name in view.slow_figures})
+        return figures
+
     def _diagnose(self, reading: Reading, moment: object) -> None:
         events = [(job.alerts[-1:], job.ended, job.truncated) for job in reading.hosts]
         if moment == self._diagnosed[0]:
@@ -92,3 +107,24 @@ class Feed:
         self._due_s = self._clock() + min(max(apart_s, RULES_APART_S[0]), RULES_APART_S[1])
         self._due_s *= self._player.following  # back at the live edge, they are due at once
         self._diagnosed = moment, events
+
+
+class Pace:
+    """How long to wait for the next frame, so that the viewer stays light beside the job."""
+
+    def __init__(self, refresh: float, cpu_clock: Callable[[], float] = time.process_time) -> None:
+        self._shortest_s, self._cpu_clock = 1 / refresh, cpu_clock
+        self._costs_s: deque[float] = deque(maxlen=5)
+        self._cpu_s = cpu_clock()
+
+    def period_s(self, mode: Mode) -> float:
+        """Call it once a frame. The median forgives a single costly one, such as a seek."""
+        before_s, self._cpu_s = self._cpu_s, self._cpu_clock()
+        self._costs_s.append(self._cpu_s - before_s)
+        cost_s = sorted(self._costs_s)[(len(self._costs_s) - 1) // 2]
+        wanted_s = self._shortest_s * cost_s / FRAME_CPU_S
+        if mode in ("PAUSED", "ENDED"):
+            wanted_s = SLOWEST_PERIOD_S
+        elif mode != "LIVE":  # a replay has no job to spare
+            wanted_s = 0
+        return max(self._shortest_s, min(wanted_s, SLOWEST_PERIOD_S))

@@ -34,7 +34,7 @@ def display_options(command: Callable[..., Result]) -> Callable[..., Result]:
         show_default=True,
         callback=_rate,
         metavar="HZ",
-        help="Screen updates a second; 1 suits a slow link.",
+        help="Screen updates a second, at most; 1 suits a slow link.",
     )
     @functools.wraps(command)
     def gathered(*args: Any, ascii_only: bool, light: bool, refresh: float, **rest: Any) -> Result:

@@ -38,6 +38,7 @@ class View(ABC, Generic[Figures]):
     title: ClassVar[str]
     terms: ClassVar[tuple[tuple[str, str], ...]] = ()  # what its figures mean, for the help
     empty: ClassVar[str] = "Figures appear here after the first step."
+    slow_figures: ClassVar[tuple[str, ...]] = ()  # fields that need no update in every frame
     opens: ClassVar[str] = "details"  # what Enter does, for the footer
 
     def __init__(self) -> None:

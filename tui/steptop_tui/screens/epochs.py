@@ -47,6 +47,7 @@ _PAUSES_HEIGHT = len(PAUSE_PARTS) + 2
 
 class EpochsView(View[Epochs]):
     title = "Epochs"
+    slow_figures = ("history",)
     empty = "Each pass over a DataLoader gets a row here."
     opens = "go there"
     terms = (

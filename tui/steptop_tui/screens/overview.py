@@ -21,6 +21,7 @@ _LOWEST_CHART = 5
 
 class OverviewView(View[Overview]):
     title = "Overview"
+    slow_figures = ("history", "logged", "others", "wall", "ceiling")
     terms = (
         *breakdown.TERMS,
         *hardware.DEVICE_TERMS,

@@ -47,6 +47,7 @@ def _cost(rank: Rank, phase: str) -> float:
 
 class RanksView(View[Ranks]):
     title = "Ranks"
+    slow_figures = ("step_times",)
     empty = "Each process appears here when it begins to train."
     opens = "watch this rank"
     terms = (

@@ -36,6 +36,7 @@ _TIMINGS = {
 
 class SystemView(View[System]):
     title = "System"
+    slow_figures = ("charts",)
     empty = "The machine's figures appear here when the script begins to train."
     terms = (
         *hardware.DEVICE_TERMS,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from steptop.analysis import units
 from steptop.analysis.snapshot.scope import Scope
 from steptop.analysis.snapshot.step import in_order
-from steptop.analysis.snapshot.timeline import Piece, StepMark, Timeline, timeline
-from steptop.analysis.steps import KEPT_STRETCHES
+from steptop.analysis.snapshot.timeline import Piece, StepMark, TimedSpan, Timeline, timeline
+from steptop.analysis.steps import KEPT_STRETCHES, step_cost_us
 from steptop.wire import phases
 from steptop_tui.screens.base import Area, View
 from steptop_tui.widgets.bars import bar, chip, legend
@@ -47,6 +49,7 @@ _TICK_US = 250_000
 
 class TimelineView(View[Timeline]):
     title = "Timeline"
+    slow_figures = ("times",)
     opens = "slow step"
     terms = (
         ("host", "What Python was doing. A phase here includes its waits for the device."),
@@ -100,9 +103,10 @@ class TimelineView(View[Timeline]):
         return next(reversed(marked or whole or inside), None)
 
     def _lanes(self, figures: Timeline, window: Window, step: StepMark | None, area: Area) -> Block:
-        main = [("host", figures.host)]
-        if figures.device is not None:
-            main.append(("~device" if figures.estimated else "device", figures.device))
+        host, device = figures.lanes(window.start_us, window.end_us)
+        main: list[tuple[str, Sequence[Piece]]] = [("host", host)]
+        if figures.on_device:
+            main.append(("~device" if figures.estimated else "device", device))
         room = area.height - 4
         thickness = min(max((room - len(figures.workers)) // (2 * len(main)), 1), 3)
         rows = [[dim("step".ljust(_LABEL)), *self._pick(step_marks(figures.steps, window, step))]]
@@ -119,7 +123,7 @@ class TimelineView(View[Timeline]):
             rows.append([dim(f"worker {number}".ljust(_LABEL)), *self._pick(cells)])
         rows.append([gap(_LABEL), *ruler(window)])
         hidden = len(figures.workers) - count
-        names = _phases_in(window, figures.host, figures.device or (), *figures.workers[:count])
+        names = _phases_in(window, host, device, *figures.workers[:count])
         return box(
             self.title,
             rows,
@@ -203,7 +207,7 @@ class TimelineView(View[Timeline]):
         self._end_us = self._marked_us = None
 
 
-def _phases_in(window: Window, *lanes: tuple[Piece, ...]) -> list[str]:
+def _phases_in(window: Window, *lanes: Sequence[Piece]) -> list[str]:
     """Those that are large enough to be seen."""
     totals: dict[str, float] = {}
     for pieces in lanes:
@@ -219,7 +223,8 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
         return message_box(
             "Step", "", "No step lies in this stretch of time.", area.width, area.height
         )
-    on_device, mark = figures.device is not None, "~" * figures.estimated
+    spans, cost_us = figures.spans_of(step), step_cost_us(step.stretch)
+    on_device, mark = figures.on_device, "~" * figures.estimated
     columns = [Column("", 12, False), Column("host", 8), Column("cost", 8)]
     columns += [Column("idle", 8)] if on_device else []
     room = area.width - FRAME - table_width(columns) - 2
@@ -227,26 +232,26 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
     columns += [Column("line", 24 if length else room, False)] if room >= 10 else []
     columns += [Column("share of the cost", length, False)] if length else []
     rows = [table_heading(columns)]
-    largest = sorted(step.spans, key=lambda span: -max(span.cost_us, span.host_us))
-    for span in (one for one in step.spans if one in largest[: area.height - 3]):
+    largest = sorted(spans, key=lambda span: -max(span.cost_us, span.host_us))
+    for span in (one for one in spans if one in largest[: area.height - 3]):
         cells: list[str | Row] = [chip(span.phase, area.look), units.duration_us(span.host_us)]
         cells.append(mark + units.duration_us(span.cost_us))
-        share = bar(span.phase, span.cost_us / max(step.cost_us, 1), length, area.look)
+        share = bar(span.phase, span.cost_us / max(cost_us, 1), length, area.look)
         cells += ["~" * bool(span.idle_us) + units.duration_us(span.idle_us)] if on_device else []
         rows.append(table_row(columns, [*cells, [dim(place(span.where, min(room, 24)))], share]))
     title = [text(f"Step {step.number}", "bold"), dim(f" {step.loop}")]
-    corner = [text(mark + units.duration_us(step.cost_us), "bold")]
-    foot = [text(why, "accent")] if on_device and (why := _reading(step)) else []
+    corner = [text(mark + units.duration_us(cost_us), "bold")]
+    foot = [text(why, "accent")] if on_device and (why := _reading(spans, cost_us)) else []
     return box(title, rows, area.width, area.height, corner=corner, foot=foot)
 
 
-def _reading(step: StepMark) -> str | None:
+def _reading(spans: list[TimedSpan], cost_us: int) -> str | None:
     """What the lanes show of this step, in words."""
-    idle = max(step.spans, key=lambda span: span.idle_us, default=None)
-    wait = max(step.spans, key=lambda span: span.host_us - span.cost_us, default=None)
-    if idle and idle.idle_us > _WORTH_SAYING * step.cost_us:
+    idle = max(spans, key=lambda span: span.idle_us, default=None)
+    wait = max(spans, key=lambda span: span.host_us - span.cost_us, default=None)
+    if idle and idle.idle_us > _WORTH_SAYING * cost_us:
         return f"the device sat idle {units.duration_us(idle.idle_us)} during {idle.phase}"
-    if wait and (wait_us := wait.host_us - wait.cost_us) > _WORTH_SAYING * step.cost_us:
+    if wait and (wait_us := wait.host_us - wait.cost_us) > _WORTH_SAYING * cost_us:
         how = "waited {} for" if wait.phase == phases.TRANSFER else "overlapped {} of"
         return f"{wait.phase} {how.format(units.duration_us(wait_us))} earlier device work"
     return None

@@ -15,6 +15,7 @@ _WALL_WIDTH = 36
 
 class ValuesView(View[Overview]):
     title = "Charts"
+    slow_figures = ("history", "others", "wall")
     terms = (
         ("Phases", "The mean step at each stage of the run, with its phases stacked by cost."),
         ("Whole run", "All time since the script began, by cost."),

@@ -46,6 +46,7 @@ _SUMMARY_HEIGHT = 6
 
 class WorkersView(View[Workers]):
     title = "Workers"
+    slow_figures = ("charts",)
     empty = "Workers appear here when a loop over a DataLoader begins."
     terms = (
         ("awaited", "The loop waits for this worker's batch right now."),

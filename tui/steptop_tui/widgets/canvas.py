@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+
 from rich.cells import cell_len
 from rich.segment import Segment
 from textual import events
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
 from steptop_tui.widgets.look import Look
-from steptop_tui.widgets.rows import Action, Block, Row, width_of
+from steptop_tui.widgets.rows import Action, Block, Row
 
 
 class Canvas(Widget, can_focus=True):
@@ -37,27 +40,40 @@ class Canvas(Widget, can_focus=True):
         super().__init__()
         self.look = look
         self.rows: Block = []
+        self._strips: list[Strip] = []
+        self._drawn_size: Size | None = None
 
     def show(self, rows: Block) -> None:
         old, self.rows = self.rows, rows
-        if len(old) != len(rows):
+        if self.size != self._drawn_size:
+            self._drawn_size = self.size
+            self._strips = [self._strip(row) for row in rows]
             self.refresh()
             return
-        pairs = enumerate(zip(old, rows, strict=True))
-        if changes := [self._change(y, was, now) for y, (was, now) in pairs if was != now]:
-            self.refresh(*changes)
+        changed = [y for y, row in enumerate(rows) if row != old[y]]
+        for y in changed:
+            self._strips[y] = self._strip(rows[y])
+        if changed:
+            width = self.size.width
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
-    def _change(self, y: int, was: Row, now: Row) -> Region:
-        """Textual writes a row from its left edge, so only an unchanged end can be spared."""
-        most = min(len(was), len(now))
-        same = next((n for n in range(most) if was[-1 - n] != now[-1 - n]), most)
-        return Region(0, y, self.size.width - width_of(now[len(now) - same :]), 1)
+    def _strip(self, row: Row) -> Strip:
+        """Neighbours of one style become one segment, which saves time and escape sequences."""
+        style, characters = self.look.style, self.look.characters
+        segments = [
+            Segment(characters("".join([span.text for span in spans])), style(words))
+            for words, spans in itertools.groupby(row, key=operator.attrgetter("style"))
+        ]
+        return Strip(segments, self.size.width)
 
     def render_line(self, y: int) -> Strip:
-        style, characters = self.look.style, self.look.characters
-        row = self.rows[y] if y < len(self.rows) else []
-        segments = [Segment(characters(span.text), style(span.style)) for span in row if span.text]
-        return Strip(segments).adjust_cell_length(self.size.width, style(""))
+        width = self.size.width
+        strip = self._strips[y] if y < len(self._strips) else None
+        return strip if strip and strip.cell_length == width else Strip.blank(width)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """The rows are final: Textual's borders, padding and filters would only cost time."""
+        return [self.render_line(y).crop(*crop.column_span) for y in crop.line_range]
 
     def on_key(self, event: events.Key) -> None:
         event.stop()

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from steptop.analysis.snapshot.charts import Chart, step_chart
 from steptop.analysis.snapshot.scope import Scope, loop_name
-from steptop.analysis.steps import likely_busy_us, step_cost_us
+from steptop.analysis.state import RankState
+from steptop.analysis.steps import likely_busy_us
 from steptop.wire import phases
-from steptop.wire.entries import ESTIMATED, HOST_ONLY
+from steptop.wire.entries import ESTIMATED, HOST_ONLY, Span, Stretch
 
 COLLATE = "collate"
 
@@ -33,8 +35,7 @@ class StepMark(NamedTuple):
     end_us: int
     loop: str
     number: int  # within its loop
-    cost_us: int
-    spans: tuple[TimedSpan, ...]
+    stretch: Stretch
 
 
 class Slow(NamedTuple):
@@ -52,77 +53,98 @@ class Timeline:
     clock_offset_us: int  # add it to get the first host's clock
     usual_step_us: float
     estimated: bool
-    host: tuple[Piece, ...]
-    device: tuple[Piece, ...] | None  # None on the CPU, or where it is not timed
+    on_device: bool  # False on the CPU, and where the device is not timed
+    stretches: tuple[Stretch, ...]
+    present: Piece | None  # a long phase that has not ended
     workers: tuple[tuple[Piece, ...], ...]
     steps: tuple[StepMark, ...]
     slowest: tuple[Slow, ...]
     times: Chart
+    places: Mapping[int, str | None]  # of sites
+
+    def lanes(self, start_us: float, end_us: float) -> tuple[list[Piece], list[Piece]]:
+        """The host's and the device's, for at least that time."""
+        host: list[Piece] = []
+        device: list[Piece] = []
+        nexts = [one.start_us + one.lag_us for one in self.stretches[1:]] + [end_us]
+        for stretch, next_us in zip(self.stretches, nexts, strict=False):
+            if stretch.start_us > end_us or next_us < start_us:
+                continue
+            host_us, device_us = stretch.start_us, stretch.start_us + stretch.lag_us
+            for span in stretch.spans:
+                host.append(Piece(host_us, host_us := host_us + span.host_us, span.phase))
+                device_us += span.cost_us
+                if stretch.basis == HOST_ONLY:
+                    device.append(Piece(device_us - span.cost_us, device_us, phases.UNKNOWN))
+                elif busy_us := _busy_us(span):
+                    device.append(Piece(device_us - busy_us, device_us, span.phase))
+        return [*host, *filter(None, [self.present])], device if self.on_device else []
+
+    def spans_of(self, step: StepMark) -> list[TimedSpan]:
+        return [
+            TimedSpan(
+                span.phase,
+                span.host_us,
+                span.cost_us,
+                span.cost_us - _busy_us(span),
+                None if span.phase in phases.LOADER else self.places.get(span.ref),
+            )
+            for span in step.stretch.spans
+        ]
+
+
+def _busy_us(span: Span) -> int:
+    """A blocking copy leaves no work queued, yet it is the device that copies."""
+    return span.cost_us if span.phase == phases.TRANSFER else likely_busy_us(span)
+
+
+def _end_us(stretch: Stretch) -> int:
+    return stretch.start_us + sum([span.host_us for span in stretch.spans])
 
 
 def timeline(scope: Scope) -> Timeline | None:
     rank, job, loop = scope.rank, scope.job, scope.loop
     if not rank.recent or loop is None or not loop.steps:
         return None
-    host: list[Piece] = []
-    device: list[Piece] = []
-    for stretch in rank.recent:
-        host_us, device_us = stretch.start_us, stretch.start_us + stretch.lag_us
-        for span in stretch.spans:
-            host.append(Piece(host_us, host_us := host_us + span.host_us, span.phase))
-            device_us += span.cost_us
-            # A blocking copy leaves no work queued, yet it is the device that copies.
-            busy_us = span.cost_us if span.phase == phases.TRANSFER else likely_busy_us(span)
-            if stretch.basis == HOST_ONLY:
-                device.append(Piece(device_us - span.cost_us, device_us, phases.UNKNOWN))
-            elif busy_us:
-                device.append(Piece(device_us - busy_us, device_us, span.phase))
-    end_us = host[-1].end_us if host else job.now_us
+    end_us, present = _end_us(rank.recent[-1]), None
     pulse, usual_us = rank.pulse, loop.step_times.quantile_us(0.5) or max(loop.cost_us, 1)
     if pulse and not scope.over and job.now_us - pulse.since_us > max(2 * usual_us, 1e6):
-        host.append(Piece(max(pulse.since_us, end_us), job.now_us, pulse.phase))
+        present = Piece(max(pulse.since_us, end_us), job.now_us, pulse.phase)
         end_us = job.now_us
-    elif scope.over:
-        end_us = max(loop.last_step_us + rank.recent[-1].lag_us, rank.recent[0].start_us + 1)
-    offset_us = scope.clock_offset_us
-    timed = rank.info.device != "cpu" and any(one.basis != HOST_ONLY for one in rank.recent)
+    elif scope.over and (last := next((one for one in rank.recent[::-1] if one.step), None)):
+        end_us = _end_us(last) + last.lag_us
+    offset_us, bases = scope.clock_offset_us, {one.basis for one in rank.recent if one.step}
+    sites = {span.ref for one in rank.recent for span in one.spans}
     return Timeline(
         first_us=rank.recent[0].start_us,
         last_us=end_us,
         clock_offset_us=offset_us,
         usual_step_us=usual_us,
-        estimated=any(one.basis == ESTIMATED for one in rank.recent),
-        host=tuple(host),
-        device=tuple(device) if timed else None,
+        estimated=ESTIMATED in bases,
+        on_device=rank.info.device != "cpu" and bases != {HOST_ONLY},
+        stretches=tuple(rank.recent),
+        present=present,
         workers=tuple(_worker_lane(scope, number) for number in sorted(loop.workers)),
-        steps=_steps(scope),
+        steps=_steps(rank),
         slowest=tuple(
             Slow(s.step, s.start_us, s.cost_us, s.seen_us + offset_us, s.overall)
             for s in loop.slowest
         ),
         times=step_chart(rank, loop, whole=False),
+        places={site: job.where(site) for site in sites},
     )
 
 
-def _steps(scope: Scope) -> tuple[StepMark, ...]:
-    rank, marks = scope.rank, []
+def _steps(rank: RankState) -> tuple[StepMark, ...]:
     numbers = {loop.id: loop.steps for loop in rank.loops.values()}
     names = {loop.id: loop_name(rank, loop) for loop in rank.loops.values()}
-    places: dict[int, str | None] = {0: None}
+    marks = []
     for one in reversed(rank.recent):
-        if not one.step or one.loop not in numbers:
-            continue
-        spans = []
-        for span in one.spans:
-            site = 0 if span.phase in phases.LOADER else span.ref
-            if site not in places:
-                places[site] = scope.job.where(site)
-            idle_us = 0 if span.phase == phases.TRANSFER else span.cost_us - likely_busy_us(span)
-            spans.append(TimedSpan(span.phase, span.host_us, span.cost_us, idle_us, places[site]))
-        end_us = one.start_us + sum(span.host_us for span in spans)
-        name, number = names[one.loop], numbers[one.loop]
-        marks.append(StepMark(one.start_us, end_us, name, number, step_cost_us(one), tuple(spans)))
-        numbers[one.loop] -= 1
+        if one.step and one.loop in numbers:
+            marks.append(
+                StepMark(one.start_us, _end_us(one), names[one.loop], numbers[one.loop], one)
+            )
+            numbers[one.loop] -= 1
     return tuple(reversed(marks))
 
 
