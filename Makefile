@@ -19,3 +19,14 @@ lint: .venv/.ready
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[demos,dev,frameworks]'
 	touch $@
+
+# The agent's tests in an environment of their own, for example:
+#   make test-agent PYTHON=python3.10 TORCH='torch==2.1.2 numpy<2'
+TORCH ?= torch numpy
+AGENT_VENV ?= .venv-$(notdir $(PYTHON))
+
+.PHONY: test-agent
+test-agent:
+	test -d $(AGENT_VENV) || $(PYTHON) -m venv $(AGENT_VENV)
+	$(AGENT_VENV)/bin/pip install --quiet $(patsubst %,'%',$(TORCH)) hypothesis pytest pytest-timeout --editable .
+	$(AGENT_VENV)/bin/pytest tests/agent tests/timeline
