@@ -135,7 +135,7 @@ class _OwnRun(Run):
         link.listen((lambda _text: None) if quiet else say, ring=not quiet)
         # Through the environment, the ranks that this process starts find the run.
         self._restore_environment = export_run(link.locator)
-        session.start(link.run.folder, link.run.collector_pid, tell_loss=False)
+        session.start(link.run.folder, link.run.collector_pid)
         self._cells = notebook.follow_cells(session.idle, None if quiet else self._account)
         atexit.register(self._stop_at_exit)
         _current = self
@@ -168,7 +168,7 @@ def _join(link: Link, record: str | os.PathLike[str] | None) -> Run:
     link.send("ask")  # or the collector would wait for us to join as a member
     link.listen(lambda _text: None)
     if not session.active():
-        session.start(link.run.folder, link.run.collector_pid, tell_loss=False)
+        session.start(link.run.folder, link.run.collector_pid)
     return Run(link)
 
 

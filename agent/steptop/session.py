@@ -51,8 +51,8 @@ MAX_ERROR = 300
 
 
 class Session:
-    def __init__(self, folder: Path, collector_pid: int, tell_loss: bool, began_ns: int) -> None:
-        self.folder, self._collector_pid, self._tell_loss = folder, collector_pid, tell_loss
+    def __init__(self, folder: Path, collector_pid: int, began_ns: int) -> None:
+        self.folder, self._collector_pid = folder, collector_pid
         self.info = RankInfo(0, os.getpid())
         self._loaders, self._pauses = Loaders(), Pauses()
         self._patches = Patches(self._switched_off)
@@ -133,14 +133,8 @@ class Session:
         if not recorder.on:
             return
         recorder.switch_off()
-        sending = self._sender is not None and self._sender.will_send
-        if type(error).__name__ == "CollectorGone":
-            text = "the collector has gone: the job goes on unwatched"
-            if not self._tell_loss:
-                return
-        else:
-            text = f"stopped watching after a fault of its own ({_line(error)}); the job goes on"
-        if sending:
+        text = f"stopped watching after a fault of its own ({_line(error)}); the job goes on"
+        if self._sender and self._sender.will_send:
             recorder.stamp(marks.FLUSH)
             recorder.notes.extend((Notice(text), Goodbye()))
         else:
@@ -190,15 +184,12 @@ _exiting = False
 _inherited: list[object] = []  # a parent's, which a child must neither use nor free
 
 
-def start(
-    folder: Path, collector_pid: int, *, tell_loss: bool, began_ns: int | None = None
-) -> None:
-    """``tell_loss``: whether it falls to the agent to say that the collector has gone."""
+def start(folder: Path, collector_pid: int, *, began_ns: int | None = None) -> None:
     global _session
     if _session and _session.folder == folder and recorder.on:
         return
     stop()
-    _session = Session(folder, collector_pid, tell_loss, began_ns or perf_counter_ns())
+    _session = Session(folder, collector_pid, began_ns or perf_counter_ns())
 
 
 def stop() -> bool:
@@ -238,7 +229,7 @@ def missing_probes() -> dict[str, str]:
 
     if _session:
         return dict(_session.info.probes_off)
-    trial = Session(Path(os.devnull), os.getpid(), False, 0)
+    trial = Session(Path(os.devnull), os.getpid(), 0)
     trial.close()
     return dict(trial.info.probes_off)
 

@@ -75,7 +75,7 @@ class TorchFinder:
             from steptop import session
 
             folder = Path(self._folder)
-            session.start(folder, self._collector_pid, tell_loss=False, began_ns=self._began_ns)
+            session.start(folder, self._collector_pid, began_ns=self._began_ns)
         except Exception as error:
             self._tell(_explain(error))
 

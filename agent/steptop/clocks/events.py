@@ -18,15 +18,20 @@ POOL = 512
 MAX_LOGGED = 64
 BUDGET = 0.008  # of the run's time; the rest of 1% is for the marks that are not timed
 SAVINGS_NS = 5_000_000
+ANCHOR_EVERY_NS = 5_000_000_000
+ANCHOR_SHARE = 0.005  # of the time since the last try
+FIRST_ANCHOR_NS = 250_000_000
+POLL_S = 0.0001
 DRIFT = 1e-4  # more than two quartz clocks differ by
 
 
 class Alignment:
-    """Puts a chain of short device intervals on the host's clock, with no wait for the device.
+    """Puts a chain of short device intervals on the host's clock.
 
     An event finishes after it was recorded and after each poll that found it unfinished, and before
     the poll that found it finished. The offset is the latest of the lower bounds, which is exact
-    whenever the device has caught up. It is let sink slowly, so that it follows drift both ways.
+    whenever the device has caught up or a poll came just before the end. It is let sink slowly, so
+    that it follows drift both ways.
     """
 
     def __init__(self) -> None:
@@ -56,6 +61,8 @@ class EventClock:
         self._savings_ns = float(SAVINGS_NS)
         self._saved_at_ns = perf_counter_ns()
         self._least_cost_ns = float("inf")
+        self._anchor_due_ns = 0
+        self._anchor_wait_ns = FIRST_ANCHOR_NS
 
     @property
     def unread_ns(self) -> int | None:
@@ -77,6 +84,8 @@ class EventClock:
                     self._pending.append((now_ns, self._record()))  # recording frees the GIL
                 self._read()
                 self._pay(perf_counter_ns() - now_ns)
+                if now_ns >= self._anchor_due_ns:
+                    self._anchor()
         elif self._pending and word & marks.CODE != marks.END and not self._is_capturing():
             self._read()
         self._stamping_ns = None
@@ -93,6 +102,21 @@ class EventClock:
             if not (self._pending or self._logged) or time.monotonic() >= end:
                 return
             time.sleep(0.001)
+
+    def _anchor(self) -> None:
+        """Polls the oldest event to its end, for a device that is always behind at boundaries.
+
+        The work queued after that event keeps the device busy meanwhile.
+        """
+        began_ns, waiting = perf_counter_ns(), len(self._pending)
+        while waiting and len(self._pending) == waiting:
+            if perf_counter_ns() - began_ns >= self._anchor_wait_ns:
+                break
+            time.sleep(POLL_S)
+            self._read()
+        rest_ns = max(ANCHOR_EVERY_NS, 2 * (perf_counter_ns() - began_ns) / ANCHOR_SHARE)
+        self._anchor_due_ns = began_ns + int(min(rest_ns, 200 * ANCHOR_EVERY_NS))
+        self._anchor_wait_ns = int((self._anchor_due_ns - began_ns) * ANCHOR_SHARE)
 
     def _record(self) -> Any:
         event = self._free.pop() if self._free else self._backend.Event(enable_timing=True)

@@ -35,10 +35,6 @@ LINGER_MS = 300
 FLUSH_TIMEOUT_S = 2.0
 
 
-class CollectorGone(Exception):
-    pass
-
-
 class Sender:
     def __init__(
         self, folder: Path, collector_pid: int, fillers: Sequence[Callable[[Message], None]]
@@ -99,8 +95,7 @@ class Sender:
                     self._samples.append(taken)
                 if perf_counter_ns() >= due_ns:
                     due_ns = perf_counter_ns() + SEND_EVERY_NS
-                    self._check_collector()
-                    last = not recorder.on
+                    last = not recorder.on or not self._collector_is_there()
                     self._send(flushed=False)
                     if last:
                         return
@@ -110,11 +105,14 @@ class Sender:
                 if last:
                     return
 
-    def _check_collector(self) -> None:
+    def _collector_is_there(self) -> bool:
+        """Whoever started the run tells the user if it is not."""
         try:
             os.kill(self._collector_pid, 0)
         except OSError:
-            raise CollectorGone from None
+            recorder.switch_off()
+            return False
+        return True
 
     def _send(self, flushed: bool) -> None:
         now_ns, marks = perf_counter_ns(), recorder.marks
