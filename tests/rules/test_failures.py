@@ -85,6 +85,21 @@ def test_computing_after_the_loop_is_no_hang():
     assert host.rank.end().enter("other").wait(300).rules == []
 
 
+def test_an_endless_loop_in_a_step_is_a_hang_unless_the_loop_may_be_over():
+    host = training()
+    host.process["cpu"] = 1.0
+    assert host.rank.enter("other", 9).wait(11).rules == ["hang"]
+    host.line(1, "batches = iter(loader)")
+    assert host.rules == []
+
+
+def test_an_upload_after_the_loop_and_an_open_plot_leave_no_warning():
+    host = training()
+    host.rank.end().enter("other").wait(40).rank.book([host.rank.span("other", 40_000)])
+    assert host.rules == []
+    assert host.rank.enter("other", host.line(9, "plt.show()")).wait(300).rules == []
+
+
 def test_a_held_gil_is_a_hang_although_no_pulse_comes():
     host = training()
     host.rank.enter("forward").wait(0.25).rank.pulse = None

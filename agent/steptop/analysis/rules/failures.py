@@ -26,8 +26,8 @@ def hang(case: Case) -> Iterator[Finding]:
     again the alarm clears, and the report keeps the longest hang.
 
     Between passes and in a pass's first step the limit is three times the threshold. It is sixty
-    times for a checkpoint, and for your own code while it uses the CPU. Setup, compiling, a
-    debugger, `input()` and a suspended job never count.
+    times where the CPU is busy then, and for a checkpoint. Setup, compiling, a debugger, `input()`,
+    `plt.show()` and a suspended job never count.
     """
     stalls = [
         (peer, stall)

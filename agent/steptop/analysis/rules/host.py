@@ -54,7 +54,8 @@ def _is_slow(case: Case, site: int, line: Line, total_us: int, limit: float) -> 
         return False
     repeats = line.count > 1 and 4 * (line.host_us - line.max_us) >= line.host_us
     noticeable = lost_us >= SHORTEST_LINE_US * line.count
-    return repeats and noticeable and not is_collective(case, site)
+    explained = is_collective(case, site) or case.code(site).startswith("gc.collect(")
+    return repeats and noticeable and not explained
 
 
 def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:

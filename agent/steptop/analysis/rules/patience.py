@@ -20,6 +20,7 @@ _COLLECTIVE = re.compile(
     r"barrier|all_?reduce|all_?gather|all_to_all|reduce_scatter|broadcast|wait_for_everyone"
     r"|\.(gather\w*|reduce|i?recv|i?send)\("
 )
+_SHOWS_A_PLOT = re.compile(r"\b(plt|pyplot)\.show\(|\bwaitKey\(")
 _READBACK = re.compile(r"synchronize|\.(item|cpu|tolist|cuda|to)\(")
 
 
@@ -31,17 +32,34 @@ def patience_us(case: Case, stall: Stall) -> float:
     """How long this stall may last before it is a hang."""
     if stall.excused or stall.phase in _NEVER_HANGS:
         return math.inf
-    known_work = stall.midway and stall.phase in (phases.DATA, phases.TRANSFER, *phases.MODEL)
-    if stall.phase == phases.CHECKPOINT or (stall.computing and not known_work):
+    if _SHOWS_A_PLOT.search(case.code(stall.site)):
+        return math.inf
+    at_work = stall.computing and not _reads_back(case, stall)  # a wait for a GPU spins
+    if stall.phase == phases.CHECKPOINT or (at_work and not _surely_in_a_step(case, stall)):
         factor = AT_WORK
     else:
         factor = 1 if stall.midway else UNFAMILIAR
     return max(factor * case.limits["hang"] * 1e6, FAR_LONGER * stall.usual_us)
 
 
+def _reads_back(case: Case, stall: Stall) -> bool:
+    return case.on_device and _READBACK.search(case.code(stall.site)) is not None
+
+
+def _surely_in_a_step(case: Case, stall: Stall) -> bool:
+    """Only a ``for`` ends its pass on leaving, so other loops may be over without our knowing."""
+    loop = case.rank.loops.get(stall.loop)
+    if loop is None or not stall.midway:
+        return False
+    ends_its_pass = loop.dataset is not None and case.code(loop.site).startswith("for ")
+    return ends_its_pass or stall.phase != phases.OTHER or stall.site in loop.lines
+
+
 def is_hang(case: Case, stall: Stall) -> bool:
     if length_us(stall) < patience_us(case, stall):
         return False
+    if not stall.loop and has_cleared(case, stall):
+        return False  # an upload or an export, since it ended by itself
     # What ends by itself each time is slow, not stuck.
     return not stall.over or not any(
         other.over
@@ -92,5 +110,6 @@ def may_await_peers(case: Case, stall: Stall) -> bool:
     """On a device a collective is only queued, and the wait for it comes at any later read-back."""
     if case.rank.info.world_size < 2 or stall.phase in phases.LOADER:
         return False
-    reads_back = case.on_device and _READBACK.search(case.code(stall.site)) is not None
-    return stall.phase in phases.MODEL or reads_back or is_collective(case, stall.site)
+    return (
+        stall.phase in phases.MODEL or _reads_back(case, stall) or is_collective(case, stall.site)
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import median
 
-from steptop.analysis import units
+from steptop.analysis import predict, units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LOOP_SHARE, rule
 from steptop.analysis.rules.case import Case, seconds
@@ -100,6 +100,7 @@ def slow_sample(case: Case) -> Iterator[Finding]:
             site=wait.source.site,
             subject=case.subject(wait.loop),
             lost_us=lost_us,
+            gain=predict.gain_from_saving(case.rank, {phases.DATA: lost_us}) if samples else None,
             cause=cause,
             change=f"cProfile.run('loader.dataset[{index}]', sort='cumtime')" if samples else None,
             catch="Leaving samples out changes what the model learns from.",
