@@ -1,6 +1,7 @@
 """Keys and clicks, in the running app."""
 
 import re
+import time
 
 import pytest
 
@@ -219,3 +220,15 @@ async def test_the_picker(keys, chosen):
         assert "[b]new" in app.canvas.render_line(3).text
         await pilot.press(*keys.split())
     assert (app.picker.chosen and app.picker.chosen.name) == chosen
+
+
+@in_event_loop
+async def test_the_screen_of_our_own_job_closes_after_it_unless_a_key_comes(recorded):
+    for key, leaves in ((None, True), ("2", False)):
+        async with showing(in_state(recorded(), "over"), interrupt=lambda: None) as screen:
+            assert "closing in 10 s" in screen.text
+            if key:
+                assert "closing" not in await screen.press(key)
+            controls = screen.app.controls
+            controls.take(controls.frame, time.monotonic() + 11)
+            assert controls.leaving == leaves

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import locale
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -99,10 +100,11 @@ class WatchApp(CanvasApp):
                 timer.cancel()
 
     def _show(self, frame: Frame) -> None:
-        changed, self.controls.frame = frame != self.controls.frame, frame
-        if changed:
+        if self.controls.take(frame, time.monotonic()):
             self._draw()
             self._ring(frame)
+        if self.controls.leaving:
+            self.exit()
         if frame.view is self.controls.view and not self._wanted.is_set():
             self.settled.set()
 

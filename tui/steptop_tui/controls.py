@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,7 @@ from steptop_tui.widgets.rows import Action
 
 SEEKS_A_RUN = 50
 SHORTEST_SEEK_S = 2
+LINGER_S = 10  # after our own job has ended, so that `steptop run a.py && next` goes on unattended
 
 
 class Controls:
@@ -47,10 +49,29 @@ class Controls:
         self.frame = Frame(self.view)
         self.remark = ""  # an answer to the latest key
         self.interrupted = self.leaving = False
+        self.closes_in_s: int | None = None
+        self._ended_at_s: float | None = None
+        self._stays = interrupt is None
 
     @property
     def view(self) -> View[Any]:
         return self.pages[-1] if self.pages else self.views[self.tab]
+
+    def take(self, frame: Frame, now_s: float) -> bool:
+        """Whether the new frame changes the page."""
+        before = (self.frame, self.closes_in_s)
+        self.frame = frame
+        if frame.playback.link == "ended" and not self._stays:
+            self._ended_at_s = now_s if self._ended_at_s is None else self._ended_at_s
+            self.closes_in_s = math.ceil(self._ended_at_s + LINGER_S - now_s)
+            self.leaving |= self.closes_in_s <= 0
+            if not frame.playback.following:
+                self._notice_user()
+        return before != (frame, self.closes_in_s)
+
+    def _notice_user(self) -> None:
+        self._stays |= self.closes_in_s is not None
+        self.remark, self.closes_in_s = "", None
 
     def holds(self, when: When) -> bool:
         run, playback = self.frame.run, self.frame.playback
@@ -68,7 +89,7 @@ class Controls:
         return [key for key in KEYS if self.holds(key.when) and self._handler(key.action)]
 
     def press(self, press: str) -> None:
-        self.remark = ""
+        self._notice_user()
         if self.dialog:
             self.perform(self.dialog.press(press))
         else:
@@ -76,7 +97,7 @@ class Controls:
             self.perform(next((key.action for key in keys), None))
 
     def click(self, action: Action, along: float) -> None:
-        self.remark = ""
+        self._notice_user()
         self.perform((*action, along) if action[0] in ("scrub", "pick") else action)
 
     def perform(self, action: Action | None) -> None:

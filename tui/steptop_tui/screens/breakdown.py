@@ -16,6 +16,8 @@ from steptop_tui.widgets.rows import Block, Row, clickable, dim, flowed, gap, jo
 TERMS = (
     ("Step", "The mean time of a step, without the start-up and teardown of workers. p95: 19 steps "
      "in 20 were quicker. The box's bottom edge says which steps are meant."),
+    ("with pauses", "Samples a second over the whole run, with the workers' start-up and teardown "
+     "between epochs counted. It shows where those take much time."),
     ("cost", "How far a phase moved the end of the job. The costs add up to the step. Loading that "
      "hides behind the device's work costs nothing."),
     ("host", "How long Python was in the phase: what a timer around it would read. It includes "
@@ -55,7 +57,7 @@ def step_box(step: Step, ceiling: Ceiling | None, selected: int | None, area: Ar
     headings = table_row(figures, [dim(column.heading) for column in figures])
     foot = _basis(step, len(step.bars) - len(bars))
     if area.run.long_phase and area.run.long_phase.unusual:
-        foot.insert(1, text(" before this wait", "warning"))
+        foot.insert(1, text(" before this wait", "accent"))
     return box(
         _headline(step, area.width - table_width(figures) - 6),
         rows,
@@ -71,9 +73,11 @@ def _headline(step: Step, width: int) -> Row:
     rate = f"{units.number(step.samples_per_s)} samples/s"
     if step.samples_per_s is None:
         rate = f"{units.number(1e6 / step.mean_us if step.mean_us else None)} steps/s"
+    paused = step.with_pauses_per_s
     parts = [
         [text(f"Step {units.duration_us(step.mean_us)}", "bold")],
         [text(rate, "bold")],
+        [text(f"{units.number(paused)} with pauses", "warning")] if paused else [],
         [dim(f"p95 {units.duration_us(step.p95_us)}")],
     ]
     return joined(parts, width)

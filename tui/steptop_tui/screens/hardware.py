@@ -5,6 +5,7 @@ from __future__ import annotations
 from steptop.analysis import units
 from steptop.analysis.snapshot.device import Device
 from steptop.wire.entries import DeviceMemory, DriverReading, SystemReading
+from steptop_tui.screens.base import Area
 from steptop_tui.widgets.bars import meter
 from steptop_tui.widgets.boxes import FRAME, box, facts
 from steptop_tui.widgets.figures import out_of, value, with_unit
@@ -26,23 +27,25 @@ DEVICE_TERMS = (
 )  # fmt: skip
 
 
-def device_box(
-    device: Device, width: int, height: int, system: SystemReading | None = None
-) -> Block:
+def device_box(device: Device, area: Area, system: SystemReading | None = None) -> Block:
     """With ``system``, the host's main figures are among the device's."""
-    inner = width - FRAME - LABEL
+    inner = area.width - FRAME - LABEL
     pairs = _device_facts(device, inner)
     if system:
         cpu, memory = _host_facts(system, 1, inner)[:2]
         pairs[3:3] = [("host", memory[1]), cpu]
     title = [text("Device", "bold"), gap(), dim(device.model or device.name)]
-    waits = [dim("busy includes waits for other ranks")] if device.communicates else []
-    return box(title, facts(pairs, LABEL), width, height, foot=waits)
+    foot = [dim("busy includes waits for other ranks")] if device.communicates else []
+    return box(title, facts(pairs, LABEL), area.width, area.height, foot=foot or _age(area))
 
 
-def host_box(system: SystemReading | None, threads: int, width: int, height: int) -> Block:
-    pairs = _host_facts(system or SystemReading(), threads, width - FRAME - LABEL)
-    return box("Host", facts(pairs, LABEL), width, height)
+def host_box(system: SystemReading | None, threads: int, area: Area) -> Block:
+    pairs = _host_facts(system or SystemReading(), threads, area.width - FRAME - LABEL)
+    return box("Host", facts(pairs, LABEL), area.width, area.height, foot=_age(area))
+
+
+def _age(area: Area) -> Row:
+    return [dim("last readings")] if area.run.status else []
 
 
 def _metered(words: str, used: float | None, limit: float | None, width: int) -> Row:

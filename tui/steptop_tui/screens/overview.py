@@ -5,12 +5,14 @@ from __future__ import annotations
 from steptop.analysis import units
 from steptop.analysis.snapshot.overview import Overview, overview
 from steptop.analysis.snapshot.scope import Scope
+from steptop.wire import phases
 from steptop_tui.screens import breakdown, hardware
 from steptop_tui.screens.base import Area, View
 from steptop_tui.screens.findings import findings_box
 from steptop_tui.screens.workers import pool_line
 from steptop_tui.widgets.boxes import box, message_box
 from steptop_tui.widgets.charts import SMALLEST, chart_box, history_box
+from steptop_tui.widgets.figures import place
 from steptop_tui.widgets.lists import Cursor
 from steptop_tui.widgets.rows import Action, Block, beside, shares, text
 
@@ -61,10 +63,11 @@ class OverviewView(View[Overview]):
         main = area.sized(area.width - sum(side), area.height)
         blocks = [breakdown.step_box(figures.step, figures.ceiling, selected, main)]
         if len(side) == 2 and figures.device:
-            blocks.append(hardware.device_box(figures.device, side[0], area.height))
-            blocks.append(hardware.host_box(figures.system, figures.threads, side[1], area.height))
+            first, second = (area.sized(width, area.height) for width in side)
+            blocks.append(hardware.device_box(figures.device, first))
+            blocks.append(hardware.host_box(figures.system, figures.threads, second))
         elif side:
-            blocks.append(_machine(figures, sum(side), area.height))
+            blocks.append(_machine(figures, area.sized(sum(side), area.height)))
         return beside(*blocks)
 
     def _middle(self, figures: Overview, area: Area) -> Block:
@@ -75,19 +78,19 @@ class OverviewView(View[Overview]):
         block: Block = []
         if width < WIDE:
             first = height if height < 2 * SMALLEST[1] else min(height // 2, 8)
-            times = chart_box(charts.pop(0), left, first, look)
-            block = beside(times, _machine(figures, width - left, first))
+            times = chart_box(charts.pop(0), left, first)
+            block = beside(times, _machine(figures, area.sized(width - left, first)))
             height -= first
         rest = height * 4 // 9 if height >= 2 * SMALLEST[1] + 2 and len(charts) > 1 else 0
         if height:
             block += beside(
                 history_box(figures.history, left, height - rest, look),
-                chart_box(charts.pop(0), width - left, height - rest, look),
+                chart_box(charts.pop(0), width - left, height - rest),
             )
         if rest:
             charts = charts[: len(columns)]
             pairs = zip(charts, shares(width, len(charts)), strict=True)
-            block += beside(*(chart_box(chart, part, rest, look) for chart, part in pairs))
+            block += beside(*(chart_box(chart, part, rest) for chart, part in pairs))
         return block
 
     def _bottom(self, figures: Overview, area: Area) -> Block:
@@ -108,8 +111,11 @@ class OverviewView(View[Overview]):
             headline, detail = "Connecting", "The run has not answered yet."
         else:
             headline = "Waiting for the first step"
-            doing = "is setting up" if run.ranks else "has not begun to train"
-            detail = f"The script {doing}, {units.clock(run.elapsed_s)} after its start."
+            detail = "Figures appear when the script loops over a DataLoader or calls a model."
+            if phase := run.long_phase:
+                doing = "starting workers" if phase.phase == phases.STARTUP else f"in {phase.phase}"
+                at = f", at {place(phase.where)}" if phase.where else ""
+                detail = f"It has been {doing} for {units.clock(phase.seconds)}{at}."
         low = 6 if run.findings else 0
         tail = min(len(run.last_output) + 2, height - low - 6) if run.last_output else 0
         lines = [[text(line)] for line in run.last_output[len(run.last_output) + 2 - tail :]]
@@ -150,7 +156,7 @@ def _columns(width: int) -> list[int]:
     return shares(width, 2 if width < WIDE else 3 if width < WIDEST else 4)
 
 
-def _machine(figures: Overview, width: int, height: int) -> Block:
+def _machine(figures: Overview, area: Area) -> Block:
     if figures.device:
-        return hardware.device_box(figures.device, width, height, figures.system)
-    return hardware.host_box(figures.system, figures.threads, width, height)
+        return hardware.device_box(figures.device, area, figures.system)
+    return hardware.host_box(figures.system, figures.threads, area)

@@ -121,7 +121,7 @@ def _status(controls: Controls, width: int) -> Row:
         ending = _ending(run)
         return ending + notice if run.status != "truncated" or not notice else notice
     if run.long_phase and (run.long_phase.unusual or run.long_phase.debugger):
-        return _long_phase(run.long_phase)
+        return _long_phase(run.long_phase, any(one.ongoing for one in run.findings))
     return notice or _epoch(run.progress, width)
 
 
@@ -135,12 +135,14 @@ def _ending(run: Summary) -> Row:
     return [text(f" {(run.status or '').capitalize()}{code}{error}", "critical bold", ("view", 6))]
 
 
-def _long_phase(phase: LongPhase) -> Row:
+def _long_phase(phase: LongPhase, alarming: bool) -> Row:
+    """A healthy job has long phases too, so only the rules make it a warning."""
     doing = "Stopped for a debugger or input" if phase.debugger else f"In {phase.phase}"
     words = f" {doing} for {units.clock(phase.seconds)}"
     words += "" if phase.worker is None else f", waiting for worker {phase.worker}"
     words += f", at {place(phase.where)}" if phase.where else ""
-    return clickable([text(words, "warning bold"), dim("  t shows the stacks")], ("stacks",))
+    style = "warning bold" if alarming else "accent"
+    return clickable([text(words, style), dim("  t shows the stacks")], ("stacks",))
 
 
 def _epoch(progress: Progress | None, width: int) -> Row:
@@ -183,6 +185,8 @@ def _footer(controls: Controls, width: int) -> Row:
         age = [dim("data <2 s old ")]
         if playback.age_s >= STALE_S:
             age = [text(f"data {units.clock(playback.age_s)} old ", "warning bold")]
+    if controls.closes_in_s is not None:
+        age = [text(f"closing in {controls.closes_in_s:>2} s; any key stays ", "warning bold")]
     keys = [key for key in controls.offered() if key.hint and controls.holds(key.hint_when)]
     hints = [
         _hint(list(group), _wording(hint, controls))

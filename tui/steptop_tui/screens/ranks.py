@@ -101,7 +101,7 @@ class RanksView(View[Ranks]):
             foot=joined(legend(names, area.look), width - 6 - width_of(self.cursor.position())),
             foot_corner=self.cursor.position(),
         )
-        rest = chart_box(chart, width, room - low, area.look) if chart and low < room else []
+        rest = chart_box(chart, width, room - low) if chart and low < room else []
         return [*table, *_detail(chosen, area), *rest]
 
     def _table(self, members: list[Rank], scale_us: float, hosts: bool, area: Area) -> list[Row]:

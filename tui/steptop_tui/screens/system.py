@@ -61,9 +61,11 @@ class SystemView(View[System]):
         width, height = area.width, area.height
         top = 9 if height < 28 or not figures.device or not figures.device.driver else 12
         widths = shares(width, 3 if figures.device and width >= 116 else 2)
-        boxes = [hardware.host_box(figures.reading, figures.info.threads, widths[0], top)]
+        boxes = [
+            hardware.host_box(figures.reading, figures.info.threads, area.sized(widths[0], top))
+        ]
         if figures.device:
-            boxes.append(hardware.device_box(figures.device, widths[1], top))
+            boxes.append(hardware.device_box(figures.device, area.sized(widths[1], top)))
         if len(boxes) < len(widths):
             boxes.append(_software_box(figures, widths[-1], top))
         processes = figures.reading.processes if figures.reading else []
@@ -71,7 +73,7 @@ class SystemView(View[System]):
         low = min(len(processes) + 3, room // 2, room - SMALLEST[1]) if processes else 0
         low = low if low >= 4 else 0
         if figures.charts:
-            charts = chart_grid(figures.charts, width, room - low, area.look)
+            charts = chart_grid(figures.charts, width, room - low)
         else:
             charts = message_box("History", "", "No readings yet.", width, room - low)
         return [*beside(*boxes), *charts, *(self._processes(processes, width, low) if low else [])]

@@ -85,7 +85,7 @@ class TimelineView(View[Timeline]):
             _step_box(step, figures, area.sized(width - _SLOWEST_WIDTH, low)),
             self._slowest_box(figures, low),
         )
-        return lanes + below + (chart_box(figures.times, width, spare, area.look) if spare else [])
+        return lanes + below + (chart_box(figures.times, width, spare) if spare else [])
 
     def _window(self, figures: Timeline, columns: int) -> Window:
         stalled_us = figures.last_us - figures.steps[-1].end_us if figures.steps else 0

@@ -38,5 +38,5 @@ class ValuesView(View[Overview]):
             hint = f"Up and Down scroll through all {len(charts)} values."
         rest = area.height - top - 3 * bool(hint)
         shown = [charts[n] for n in self.place.window(len(charts), grid_room(width, rest))]
-        block += chart_grid(shown, width, rest, look)
+        block += chart_grid(shown, width, rest)
         return block + (box("Logged values", [[dim(hint)]], width, 3) if hint else [])

@@ -88,7 +88,7 @@ class WorkersView(View[Workers]):
         return [
             *self._table(figures.pool, width, low),
             *beside(_loader_box(figures, left), _pace_box(figures, right)),
-            *(chart_grid(figures.charts, width, room - low, area.look) if low < room else []),
+            *(chart_grid(figures.charts, width, room - low) if low < room else []),
         ]
 
     def _table(self, pool: Pool, width: int, height: int) -> Block:

@@ -29,6 +29,8 @@ def stack(parts: Parts, full: float, length: int, look: Look, tips: str) -> list
     for phase, amount in parts if full > 0 else ():
         reached += amount
         units += [phase] * (round(min(reached / full, 1) * length * grain) - len(units))
+    if not units and any(amount for _, amount in parts):  # too small to round up, yet not nothing
+        units = [max(parts, key=lambda part: part[1])[0]]
     cells = []
     for start in range(0, len(units), grain):
         inside = units[start : start + grain]

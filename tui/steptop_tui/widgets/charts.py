@@ -18,7 +18,7 @@ from steptop_tui.widgets.rows import Block, Row, Span, beside, dim, joined, runs
 LABEL = 7  # columns for the figures of an axis, where they fit in that
 SMALLEST = (38, 6)
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # left and right, from below
-_ROUND = (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10)
+_ROUND = (1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10)
 _HUGE = 1e300
 
 
@@ -31,14 +31,14 @@ def round_up(amount: float) -> float:
 
 
 @functools.lru_cache(maxsize=48)
-def chart_box(chart: Chart, width: int, height: int, look: Look, colour: str = "accent") -> Block:
+def chart_box(chart: Chart, width: int, height: int) -> Block:
     if not chart.values:
         return message_box(chart.name, "", "From the second step on", width, height)
     low, high = _range(chart)
     labels = _labels(low, high, chart.unit, height - 2)
     columns = width - FRAME - len(labels[0]) - 1
-    area = look.smooth and chart.unit != "number"
-    plot = _plot(_resampled(chart, 2 * columns), low, high, height - 2, colour, area)
+    area = chart.unit != "number"
+    plot = _plot(_resampled(chart, 2 * columns), low, high, height - 2, area)
     title = [text(chart.name, "bold")]
     if chart.unit == "cores" or chart.estimated:
         title.append(dim(" estimated" if chart.estimated else " cores"))
@@ -57,7 +57,7 @@ def chart_box(chart: Chart, width: int, height: int, look: Look, colour: str = "
     )
 
 
-def chart_grid(charts: Sequence[Chart], width: int, height: int, look: Look) -> Block:
+def chart_grid(charts: Sequence[Chart], width: int, height: int) -> Block:
     """As many as ``grid_room`` allows, filling the area."""
     charts = charts[: grid_room(width, height)]
     most_across, most_down = max(width // SMALLEST[0], 1), max(height // SMALLEST[1], 1)
@@ -66,7 +66,7 @@ def chart_grid(charts: Sequence[Chart], width: int, height: int, look: Look) -> 
     block: Block = []
     for count, rows in zip(shares(len(charts), down), shares(height, down), strict=True):
         pairs = zip(charts[:count], shares(width, count), strict=True)
-        block += beside(*(chart_box(chart, columns, rows, look) for chart, columns in pairs))
+        block += beside(*(chart_box(chart, columns, rows) for chart, columns in pairs))
         charts = charts[count:]
     return block
 
@@ -105,7 +105,7 @@ def _range(chart: Chart) -> tuple[float, float]:
     low, high = min(known), max(known)
     if chart.unit != "number":
         return 0, chart.limit if chart.limit and high <= chart.limit * 1.05 else round_up(
-            high * 1.05
+            high * 1.02
         )
     step = round_up(max(high - low, abs(high) / 100) / 4)
     return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
@@ -147,7 +147,7 @@ def _between(values: Sequence[float | None], at: float) -> float | None:
 
 
 def _plot(
-    values: list[float | None], low: float, high: float, height: int, colour: str, area: bool
+    values: list[float | None], low: float, high: float, height: int, area: bool
 ) -> list[Row]:
     columns, top = len(values) // 2, 4 * height - 1
     dots = [[0] * columns for _ in range(height)]
@@ -173,7 +173,7 @@ def _plot(
             dots[level // 4][x // 2] |= _DOTS[x % 2][level % 4]
         previous = y
 
-    rows, faint = [], f"{colour}-faint"
+    rows = []
     for level in reversed(range(height)):
         cells = []
         for x, edge in enumerate(dots[level]):
@@ -181,8 +181,8 @@ def _plot(
             if x in not_finite:
                 cells.append(("×", "critical"))
             elif edge:
-                cells.append((chr(0x2800 + (edge | under)), colour))
+                cells.append((chr(0x2800 + (edge | under)), "accent"))
             else:
-                cells.append((chr(0x2800 + under) if under else " ", faint))
+                cells.append((chr(0x2800 + under) if under else " ", "accent-faint"))
         rows.append(runs(cells))
     return rows

@@ -25,7 +25,7 @@ class Window(NamedTuple):
 
 
 def lane(pieces: Sequence[Piece], window: Window, look: Look, named: bool) -> Row:
-    """Each cell shows the phase that fills most of it, or a dot if it is mostly empty."""
+    """Each cell shows a phase that lies in it, or a dot for time in which there is none."""
     row: Row = []
     for phase, cells in itertools.groupby(_leading_phases(pieces, window)):
         length = len(list(cells))
@@ -42,15 +42,23 @@ def lane(pieces: Sequence[Piece], window: Window, look: Look, named: bool) -> Ro
 
 
 def _leading_phases(pieces: Sequence[Piece], window: Window) -> Iterable[str | None]:
-    cover: list[dict[str, float]] = [{} for _ in range(window.columns + 1)]
+    """Phases narrower than a cell take turns by their shares, so that none of them vanishes."""
+    cover: list[dict[str | None, float]] = [{} for _ in range(window.columns + 1)]
     for start_us, end_us, phase in pieces:
         if end_us <= window.start_us or start_us >= window.end_us:
             continue
         start, end = window.column(start_us), window.column(end_us)
         for x in range(int(start), int(end) + 1):
             cover[x][phase] = cover[x].get(phase, 0) + min(end, x + 1) - max(start, x)
+    owed: dict[str | None, float] = {}
     for cell in cover[:-1]:
-        yield max(cell, key=cell.__getitem__) if sum(cell.values()) >= 0.5 else None
+        cell[None] = 1 - sum(cell.values())
+        present = [name for name, share in cell.items() if share > 1e-3]
+        for name in present:
+            owed[name] = owed.get(name, 0) + cell[name]
+        chosen = max(present, key=owed.__getitem__)
+        owed[chosen] = max(owed[chosen] - 1, -0.5)
+        yield chosen
 
 
 def step_marks(steps: Sequence[StepMark], window: Window, chosen: StepMark | None) -> Row:

@@ -94,9 +94,12 @@ class Look:
     def fill(self, phase: str) -> tuple[str, str]:
         """The character and style that a phase is painted with."""
         colour, fill = swatch(phase)
-        if not self.smooth or fill == "█":
+        if not self.smooth:
             return fill, colour
-        return fill, f"{colour} on {colour}-shade" if fill == "▓" else f"{colour}-shade on {colour}"
+        return (
+            fill,
+            f"{colour} on {colour}-shade" if fill in "█▓" else f"{colour}-shade on {colour}",
+        )
 
     def lettering(self, phase: str) -> str:
         """The style of words that are written on a phase's fill."""
@@ -142,4 +145,6 @@ def _stand_in(character: str) -> str:
     if not 0 <= dots < 256:
         return "?" * cell_len(character)
     top, middle, bottom = dots & 0x09, dots & 0x36, dots & 0xC0
-    return "|" if top and bottom else "-" if middle else "'" if top else "_" if bottom else " "
+    if bottom:
+        return ":" if top else "." if middle else "_"
+    return "-" if middle else "'" if top else " "

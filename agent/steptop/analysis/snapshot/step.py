@@ -15,6 +15,7 @@ from steptop.wire.entries import ESTIMATED, HOST_ONLY, Stretch
 # The latest steps are those of this long, so that a change shows soon; but no fewer than these.
 LATEST_US = 10_000_000
 LATEST_STEPS = 16
+LARGE_PAUSES = 0.15
 
 Parts = tuple[tuple[str, float], ...]  # a phase and its amount, in the phases' order
 
@@ -36,6 +37,7 @@ class Step:
     mean_us: float
     p95_us: float | None
     samples_per_s: float | None
+    with_pauses_per_s: float | None  # samples, where start-up and teardown take a large share
     bars: tuple[Bar, ...]
     estimated: bool
     host_only: bool  # the device was not timed, so cost repeats host time
@@ -89,6 +91,7 @@ def average_step(rank: RankState, loop: LoopState, whole: bool) -> Step | None:
         mean_us=total_us / count,
         p95_us=p95_us if count >= LATEST_STEPS else None,
         samples_per_s=samples * 1e6 / total_us if samples and total_us else None,
+        with_pauses_per_s=_with_pauses_per_s(loop),
         bars=tuple(
             Bar(name, t.cost_us / count, t.host_us / count, t.cost_us / max(total_us, 1))
             for name in in_order(totals)
@@ -98,6 +101,15 @@ def average_step(rank: RankState, loop: LoopState, whole: bool) -> Step | None:
         host_only=host_only,
         partly_timed=bool(rank.info.other_devices) or (on_device and count / 10 < untimed < count),
     )
+
+
+def _with_pauses_per_s(loop: LoopState) -> float | None:
+    """The first start-up is no pause: it does not come again."""
+    paused_us = sum(loop.paused_us.get(name, 0) for name in (phases.STARTUP, phases.TEARDOWN))
+    total_us = paused_us + loop.step_times.total_us
+    if not loop.samples or paused_us <= LARGE_PAUSES * total_us:
+        return None
+    return loop.samples * 1e6 / total_us
 
 
 def _window(steps: list[Stretch]) -> list[Stretch]:
