@@ -1,6 +1,7 @@
 """What the demos share: their options, a device, and a model that keeps that device busy."""
 
 import argparse
+import math
 import sys
 import time
 
@@ -52,6 +53,9 @@ def synchronize(device):
 
 
 def flops_per_s(device):
+    """To the nearest power of two, so that two runs of a demo get the same model."""
+    if device.type == "sim":
+        return sys.modules["simdevice"].queue.flops_per_s
     size = 128
     while True:
         square, times_s = torch.ones(size, size).to(device), []
@@ -62,7 +66,7 @@ def flops_per_s(device):
             synchronize(device)
             times_s.append(time.perf_counter() - began)
         if min(times_s) > 0.004 or size == WIDEST:
-            return 2 * size**3 / min(times_s)
+            return 2 ** round(math.log2(2 * size**3 / min(times_s)))
         size *= 2
 
 

@@ -5,6 +5,7 @@ slow storage in the training process. The fix is workers, so that several reads 
 """
 
 import time
+import warnings
 
 import hardware
 import torch
@@ -12,6 +13,9 @@ from torch.utils.data import DataLoader
 
 STEP_S = 0.04
 READ_S = 0.25
+
+# Workers that only wait need no core of their own.
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 if __name__ == "__main__":
     args = hardware.options(__doc__, seconds=40)

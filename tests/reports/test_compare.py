@@ -4,7 +4,7 @@ import random
 import pytest
 
 from steptop.analysis.compare import compare
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
+from support.exact_runs import TRAINING_MS, ExactRun, steptop
 
 
 def steps(count=60, scale=1.0, jitter=0.0, seed=0, **times_ms):
@@ -20,7 +20,7 @@ def compared(before, after):
 @pytest.fixture
 def save(tmp_path):
     def save(name, steps, status="finished", **loader):
-        run = ScriptedRun(name).epoch(steps, **loader)
+        run = ExactRun(name).epoch(steps, **loader)
         return run.save(tmp_path / f"{name}.steptop", status)
 
     return save
@@ -37,24 +37,24 @@ def test_the_phase_that_changed_and_the_setting_and_finding_behind_it(save):
     assert [found["rule"] for found in result["findings"]["gone"]] == ["input-bound"]
     assert result["findings"]["new"] == []
     text = steptop("compare", *runs).stdout
-    assert text.splitlines()[-1].startswith("2.00x as fast: 50.0% less time a step, beyond")
+    assert text.endswith("2.00x as fast: -50.0% time a step, beyond noise (-51% to -49%).\n")
 
 
 def test_a_larger_batch_is_compared_by_the_sample():
-    result = compared(ScriptedRun().epoch(steps()), ScriptedRun().epoch(steps(scale=1.5), 16))
+    result = compared(ExactRun().epoch(steps()), ExactRun().epoch(steps(scale=1.5), 16))
     assert (result["loops"][0]["per"], result["slowdown"]) == ("sample", pytest.approx(-0.25))
 
 
 def test_more_ranks_make_more_samples_a_step():
-    ranks = [ScriptedRun(rank=rank, world_size=4).epoch(steps()).state for rank in (0, 1)]
-    assert compare([ScriptedRun().epoch(steps()).state], ranks)["speedup"] == pytest.approx(4)
+    ranks = [ExactRun(rank=rank, world_size=4).epoch(steps()).state for rank in (0, 1)]
+    assert compare([ExactRun().epoch(steps()).state], ranks)["speedup"] == pytest.approx(4)
 
 
 def test_warming_up_is_left_out_but_teardown_and_checkpoints_count():
-    plain = ScriptedRun().epoch(steps()).epoch(steps())
-    cold = ScriptedRun().epoch([{**TRAINING_MS, "forward": 9000}, *steps(59)]).epoch(steps())
+    plain = ExactRun().epoch(steps()).epoch(steps())
+    cold = ExactRun().epoch([{**TRAINING_MS, "forward": 9000}, *steps(59)]).epoch(steps())
     assert compared(plain, cold)["slowdown"] == pytest.approx(0)
-    stalled = ScriptedRun().epoch(steps(), teardown_ms=1980)
+    stalled = ExactRun().epoch(steps(), teardown_ms=1980)
     stalled.stretch({"checkpoint": 1980}).epoch(steps())
     result = compared(plain, stalled)
     assert (result["verdict"], result["slowdown"]) == ("slower", pytest.approx(1))
@@ -62,8 +62,8 @@ def test_warming_up_is_left_out_but_teardown_and_checkpoints_count():
 
 def test_noise_is_seldom_called_a_change_and_a_change_is_seldom_called_noise():
     def verdict(seed, scale):
-        before = ScriptedRun().epoch(steps(jitter=0.25, seed=seed))
-        after = ScriptedRun().epoch(steps(jitter=0.25, seed=seed + 100, scale=scale))
+        before = ExactRun().epoch(steps(jitter=0.25, seed=seed))
+        after = ExactRun().epoch(steps(jitter=0.25, seed=seed + 100, scale=scale))
         return compared(before, after)["verdict"]
 
     assert [verdict(seed, 1.0) for seed in range(20)].count("within noise") >= 18
@@ -73,9 +73,7 @@ def test_noise_is_seldom_called_a_change_and_a_change_is_seldom_called_noise():
 def test_one_long_stall_does_not_pass_for_noise():
     stalled = steps()
     stalled[30]["data"] = 2000
-    assert (
-        compared(ScriptedRun().epoch(steps()), ScriptedRun().epoch(stalled))["verdict"] == "slower"
-    )
+    assert compared(ExactRun().epoch(steps()), ExactRun().epoch(stalled))["verdict"] == "slower"
 
 
 def test_the_gate(save):

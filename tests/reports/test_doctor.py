@@ -7,7 +7,7 @@ from steptop.analysis.report import report
 from steptop_tui.cli import doctor
 from steptop_tui.doctor.verdict import judge
 from steptop_tui.doctor.workload import Outcome
-from support.scripted import ScriptedRun, steptop
+from support.exact_runs import ExactRun, steptop
 
 TRUE_MS = {"transfer": 2, "forward": 30, "backward": 60, "optimizer": 8}
 NAIVE_MS = {"transfer": 94, "forward": 2, "backward": 3, "optimizer": 1}
@@ -18,7 +18,7 @@ def seconds(times_ms, scale=1):
 
 
 def outcome(reported_ms, steps=20):
-    run = ScriptedRun(device="cuda:0").epoch([reported_ms] * steps)
+    run = ExactRun(device="cuda:0").epoch([reported_ms] * steps)
     references = [seconds(TRUE_MS)] * 2
     return Outcome(
         "3.11", "2.5", ["cuda"], {}, 20, seconds(NAIVE_MS), references, report([run.state])

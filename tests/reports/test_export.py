@@ -6,14 +6,14 @@ from collections import defaultdict
 import pytest
 
 from steptop.wire import entries as e
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
+from support.exact_runs import TRAINING_MS, ExactRun, steptop
 
 QUEUED_MS = {"data": (3, 0), "transfer": (28, 1), "forward": (1, 11), "backward": (1, 21)}
 
 
 @pytest.fixture
 def recording(tmp_path):
-    run = ScriptedRun(device="cuda:0").epoch([QUEUED_MS] * 5, workers=1)
+    run = ExactRun(device="cuda:0").epoch([QUEUED_MS] * 5, workers=1)
     run.add(
         e.Fetched(0, 1, 0, 1, 900, 800, 100, [e.Fetch(500_000, 900, 800, 100)]),
         e.Logged(0, run.now_us + 5, {"accuracy": 0.5, "broken": float("nan")}),
@@ -60,7 +60,7 @@ def test_a_trace_has_a_lane_for_the_host_the_device_and_each_worker(recording, t
 
 
 def test_a_recording_that_is_cut_short_is_exported_with_a_notice(tmp_path):
-    path = ScriptedRun().epoch([TRAINING_MS] * 300).save(tmp_path / "cut.steptop", status=None)
+    path = ExactRun().epoch([TRAINING_MS] * 300).save(tmp_path / "cut.steptop", status=None)
     path.write_bytes(path.read_bytes()[:1500])
     result = steptop("export", path, "--format", "csv", "-o", "-")
     assert 1 < len(result.stdout.splitlines()) < 300

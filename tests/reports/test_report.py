@@ -7,7 +7,7 @@ from steptop.analysis import units
 from steptop.analysis.report import report
 from steptop.analysis.text import markdown, summary
 from steptop.wire import entries as e
-from support.scripted import TRAINING_MS, ScriptedRun, steptop
+from support.exact_runs import TRAINING_MS, ExactRun, steptop
 
 HOSTILE = "\x1b[31m[b]<img src=x>|*a*\x1b]0;title\x07\n# `x`"
 
@@ -17,7 +17,7 @@ def reported(*paths):
 
 
 def test_json_has_the_promised_keys_and_its_costs_add_up(tmp_path):
-    run = ScriptedRun().epoch([TRAINING_MS] * 10, workers=2, teardown_ms=70)
+    run = ExactRun().epoch([TRAINING_MS] * 10, workers=2, teardown_ms=70)
     run.add(e.Fetched(0, 1, 1, 5, 40_000, 0, 0), e.Logged(0, 1, {"loss": float("nan")}))
     whole = reported(run.save(tmp_path / "run.steptop", "failed", 3))
     assert (whole["status"], whole["exit_code"]) == ("failed", 3)
@@ -34,7 +34,7 @@ def test_json_has_the_promised_keys_and_its_costs_add_up(tmp_path):
 
 
 def test_several_recordings_are_the_hosts_of_one_job(tmp_path):
-    runs = [ScriptedRun(rank=rank, world_size=2).epoch([TRAINING_MS] * 9) for rank in (1, 0)]
+    runs = [ExactRun(rank=rank, world_size=2).epoch([TRAINING_MS] * 9) for rank in (1, 0)]
     paths = (
         runs[0].save(tmp_path / "b.steptop"),
         runs[1].save(tmp_path / "a.steptop", "killed", 137),
@@ -46,15 +46,16 @@ def test_several_recordings_are_the_hosts_of_one_job(tmp_path):
 
 
 def test_the_summary_ends_with_the_finding_and_fits_80_columns():
-    run = ScriptedRun().epoch([{**TRAINING_MS, "data": 99}] * 100)
+    run = ExactRun().epoch([{**TRAINING_MS, "data": 99}] * 100)
     text = summary([run.state])
     assert text.index("Train loop at train.py:41") < text.index("input-bound (")
+    assert "If the model never waited, this loop would be about 4.1x as fast." in text
     assert max(map(len, text.splitlines())) <= 80
 
 
 def test_estimates_are_marked_and_host_time_is_not_called_cost():
     def text(basis):
-        return summary([ScriptedRun(device="mps:0").epoch([TRAINING_MS] * 9, basis=basis).state])
+        return summary([ExactRun(device="mps:0").epoch([TRAINING_MS] * 9, basis=basis).state])
 
     assert "~20.0 ms" in text(e.ESTIMATED)
     assert "~20.0 ms" not in text(e.MEASURED)
@@ -63,7 +64,7 @@ def test_estimates_are_marked_and_host_time_is_not_called_cost():
 
 
 def test_every_moment_of_a_run_can_be_reported():
-    run = ScriptedRun(device="cuda:0")
+    run = ExactRun(device="cuda:0")
     moments = [
         lambda: run.add(e.Pulse(0, 0, "startup", 0), e.SystemReading(), e.DeviceMemory(0)),
         lambda: run.epoch([]).add(e.DriverReading(0, "NVML")),
@@ -77,7 +78,7 @@ def test_every_moment_of_a_run_can_be_reported():
 
 
 def test_users_text_stays_text():
-    run = ScriptedRun(HOSTILE).epoch([{**TRAINING_MS, HOSTILE: 5}] * 9)
+    run = ExactRun(HOSTILE).epoch([{**TRAINING_MS, HOSTILE: 5}] * 9)
     shown = "[b]<img src=x>|*a* # `x`"
     assert summary([run.state]).count(shown) >= 2
     assert "\x1b" not in summary([run.state])

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from steptop.analysis.document import Block, Heading, Paragraph, Table, as_text
 from steptop.analysis.report import Report
 from steptop.analysis.text import short_place
-from steptop.analysis.units import DASH, duration, number, share
+from steptop.analysis.units import DASH, duration, number
 
 NEGLIGIBLE_SHARE = 0.001
 WIDEST_CELL = 26
@@ -21,19 +22,19 @@ def describe(comparison: Report) -> str:
     for loop in comparison["loops"]:
         blocks += _loop(loop)
     blocks += [*_settings(comparison["settings"]), *_findings(comparison["findings"])]
-    blocks += [Heading(verdict(comparison["loops"][0])), *map(Paragraph, comparison["notes"])]
+    blocks += [Heading(_verdict(comparison["loops"][0])), *map(Paragraph, comparison["notes"])]
     return as_text(blocks)
 
 
-def verdict(loop: Report) -> str:
-    change = f"{abs(loop['slowdown']):.1%} {'more' if loop['slowdown'] > 0 else 'less'} time"
-    change += f" a {loop['per']}"
-    noise = "too few steps to judge noise"
+def _verdict(loop: Report) -> str:
+    noise = "with too few steps to judge noise"
     if loop["noise"] is not None:
+        ratio, spread = 1 + loop["slowdown"], 1 + loop["noise"]
         beyond = "within" if loop["verdict"] == "within noise" else "beyond"
-        noise = f"{beyond} the noise of {share(loop['noise'])}"
-    lead = {"faster": f"{loop['speedup']:.2f}x as fast", "slower": "Slower"}
-    return f"{lead.get(loop['verdict'], 'No clear change')}: {change}, {noise}."
+        noise = f"{beyond} noise ({ratio / spread - 1:+.0%} to {ratio * spread - 1:+.0%})"
+    leads = {"faster": f"{loop['speedup']:.2f}x as fast", "slower": "Slower"}
+    lead = leads.get(loop["verdict"], "No clear change")
+    return f"{lead}: {loop['slowdown']:+.1%} time a {loop['per']}, {noise}."
 
 
 def _loop(loop: Report) -> Iterator[Block]:
@@ -56,6 +57,7 @@ def _loop(loop: Report) -> Iterator[Block]:
 
 
 def _difference(time_s: float) -> str:
+    time_s = round(time_s, 6)
     return "+" * (time_s > 0) + duration(time_s)
 
 
@@ -63,15 +65,21 @@ def _settings(settings: Report) -> Iterator[Block]:
     if not settings:
         return
     yield Heading("Settings that differ")
-    rows = [
-        [key, *(DASH if value is None else str(value) for value in values.values())]
-        for key, values in settings.items()
-    ]
+    rows = [[key, *_cells(key, **values)] for key, values in settings.items()]
     narrow = [row for row in rows if max(map(len, row)) <= WIDEST_CELL]
     if narrow:
         yield Table(["setting", "before", "after"], narrow, (0, 1, 2))
     for key, old, new in (row for row in rows if row not in narrow):
         yield from (Paragraph(f"{key} before: {old}"), Paragraph(f"{key} after: {new}"))
+
+
+def _cells(key: str, before: object, after: object) -> list[str]:
+    cells = [DASH if value is None else str(value) for value in (before, after)]
+    if key == "command":  # both begin with the same long paths
+        words = [cell.split(" ") for cell in cells]
+        same = len([*takewhile(lambda pair: pair[0] == pair[1], zip(*words, strict=False))])
+        cells = [" ".join(["..."] * bool(same) + one[same:]) for one in words]
+    return cells
 
 
 def _findings(findings: Report) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from steptop.analysis.units import plain
 WIDTH = 80
 INDENT = "  "
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|(^[-+]|(?<=^\d)[.)])(?=\s)")
 
 
 @dataclass(frozen=True)

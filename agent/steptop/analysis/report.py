@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from steptop.analysis import rules
 from steptop.analysis.finding import Finding
+from steptop.analysis.predict import ceiling
 from steptop.analysis.state import JobState, Line, LoopState, PassState, RankState, Times
 from steptop.analysis.stats import Series
 from steptop.analysis.utilization import Utilization, rank_utilization, utilization
@@ -196,6 +197,7 @@ def _loop(host: JobState, rank: RankState, loop: LoopState) -> Report:
         "estimated_steps": loop.estimated_steps,
         "host_only_steps": loop.host_only_steps,
         "utilization": _utilization(utilization(loop.busy)),
+        "ceiling": vars(best) if (best := ceiling(rank, loop)) else None,
         "pause_s": _seconds_each(loop.paused_us),
         "lines": _lines(host, loop.lines),
         "batch_bytes": loop.batch_bytes,

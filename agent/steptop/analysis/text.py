@@ -17,6 +17,7 @@ SHOWN_PASSES = 6
 SHOWN_LINES = 3
 SHOWN_FRAMES = 6
 NOTABLE_SHARE = 0.05
+LONGER = 1.1  # a smaller factor is not worth a mention
 _IDLE_CAUSES = {
     "data": "waiting for data",
     "host": "in host code",
@@ -88,7 +89,8 @@ def _figures(run: Report, hosts: Sequence[JobState]) -> Iterator[Block]:
         "between and after loops": rank["wall_s"] - in_loops_s - setup_s - idle_s,
         "idle": idle_s,
     }
-    spent = [f"{duration(time_s)} {name}" for name, time_s in parts.items() if time_s >= 0.001]
+    least_s = rank["wall_s"] / 1000
+    spent = [f"{duration(time_s)} {name}" for name, time_s in parts.items() if time_s > least_s]
     yield Paragraph(f"{', '.join(spent) or 'No time has been accounted for yet'}.")
     if len(loops) > SHOWN_LOOPS:
         hidden = counted(len(loops) - SHOWN_LOOPS, "shorter loop")
@@ -116,8 +118,9 @@ def _loop(rank: Report, loop: Report) -> Iterator[Block]:
     yield Heading(f"{loop['kind'].capitalize()} loop{place} on {rank['device']}: {extent}")
     step, speed = loop["step_s"], []
     if step["mean"] is not None:
-        spread = f"p95 {duration(step['p95'])}, first {duration(step['first'])}"
-        speed.append(f"A step takes {duration(step['mean'])} ({spread}).")
+        longer = [key for key in ("p95", "first") if step[key] > LONGER * step["mean"]]
+        spread = ", ".join(f"{key} {duration(step[key])}" for key in longer)
+        speed.append(f"A step takes {duration(step['mean'])}{f' ({spread})' * bool(spread)}.")
     if loop["samples_per_s"]:
         speed.append(f"{number(loop['samples_per_s'])} samples/s overall.")
     if speed:
@@ -178,12 +181,18 @@ def _remarks(rank: Report, loop: Report) -> Iterator[str]:
         yield f"The device was not timed in {steps}, so waits for it show where they happen."
     if used := loop["utilization"]:
         yield _busy(used, several=rank["world_size"] > 1)
-    if loop["copy_bytes_per_s"]:
+    longest = all(other["wall_s"] <= loop["wall_s"] for other in rank["loops"])
+    if longest and (best := loop["ceiling"]) and best["speedup"] >= LONGER:
+        who = "model" if rank["device"] == "cpu" else "device"
+        yield f"If the {who} never waited, this loop would be {_times(best['speedup'])} as fast."
+    copy_s = _cost_s(loop, phases.TRANSFER)
+    if loop["copy_bytes_per_s"] and copy_s >= NOTABLE_SHARE * loop["wall_s"]:
         rate = _mark(loop) + size(loop["copy_bytes_per_s"])
         yield f"A batch is {size(loop['batch_bytes'])}, copied at {rate}/s."
     pauses = sorted(loop["pause_s"].items(), key=lambda item: -item[1])
     total_s = sum(time_s for _, time_s in pauses)
-    if pauses and total_s >= NOTABLE_SHARE * loop["wall_s"]:
+    # Between the passes of a shorter loop, such as an evaluation, lies the main one.
+    if longest and pauses and total_s >= NOTABLE_SHARE * loop["wall_s"]:
         parts = [f"{name} {duration(time_s)}" for name, time_s in pauses if time_s > total_s / 100]
         yield f"Between passes, {duration(total_s)} in all: {', '.join(parts)}."
     if batches := sum(worker["batches"] for worker in loop["workers"]):
@@ -196,7 +205,7 @@ def _busy(used: Report, several: bool) -> str:
     bounds = f"{share(used['low'])} to {share(used['high'])}"
     waits = ", waits for other ranks included" * several
     if used["estimate"] is None:
-        return f"The device was busy {bounds} of the time{waits}."
+        return f"How busy the device was cannot be told closely: {bounds} of the time{waits}."
     causes = sorted(used["idle"].items(), key=lambda item: -item[1])
     idle = [f"{share(part)} {_IDLE_CAUSES.get(why, why)}" for why, part in causes if part >= 0.01]
     rest = f" Idle: {', '.join(idle)}." if idle else ""
@@ -222,7 +231,7 @@ def _machines(hosts: list[Report]) -> Iterator[str]:
     for host in hosts:
         facts = []
         if host["mean_cpu"] is not None and host["cores"]:
-            facts.append(f"{host['mean_cpu']:.1f} of {host['cores']:g} cores on average")
+            facts.append(f"{number(host['mean_cpu'])} of {host['cores']:g} cores on average")
         if host["peak_memory"] is not None:
             facts.append(f"up to {size(host['peak_memory'])} of memory")
         if facts:
@@ -260,8 +269,10 @@ def _findings(run: Report) -> Iterator[Block]:
         if found["catch"]:
             yield Paragraph(f"The catch: {found['catch']}", depth=2)
         if speedup := found["predicted_speedup"]:
-            then = f", and then {found['next_bottleneck']} leads" * bool(found["next_bottleneck"])
-            yield Paragraph(f"Predicted: about {speedup:.2f}x as fast{then}.", depth=2)
+            then = f"; {found['next_bottleneck']} would then cost most" * bool(
+                found["next_bottleneck"]
+            )
+            yield Paragraph(f"Predicted: {_times(speedup)} as fast{then}.", depth=2)
 
 
 def _setting(run: Report) -> Iterator[Block]:
@@ -291,6 +302,10 @@ def _notices(run: Report) -> Iterator[Block]:
     if run["notices"]:
         yield Heading("Notices")
         yield from map(Paragraph, run["notices"])
+
+
+def _times(factor: float) -> str:
+    return f"about {factor:.{1 if factor >= 1.5 else 2}f}x"
 
 
 def _mark(loop: Report) -> str:

@@ -53,6 +53,7 @@ def _complete(ctx: click.Context, param: click.Parameter, begun: str) -> list[Co
 @click.pass_context
 def command(
     ctx: click.Context,
+    /,
     demo_name: str | None,
     fix: bool,
     device: str | None,

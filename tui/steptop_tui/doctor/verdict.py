@@ -90,6 +90,8 @@ def _problems(outcome: Outcome, loop: Report, rows: list[Row]) -> Iterator[str]:
 
 
 def _caveats(outcome: Outcome, rank: Report) -> Iterator[str]:
+    if rank["device"] != "cpu":
+        yield "Short phases read longer when synchronized: the queue no longer hides their launch."
     if rank["device"].startswith("sim"):
         yield "The device was simulated, so this says nothing about a real one."
     elif rank["device"] == "cpu" and not outcome.accelerators:

@@ -130,4 +130,5 @@ class _Trace:
 def _counters(rank: int, at_us: int, values: Mapping[str, float | None]) -> Iterator[Event]:
     for name, value in values.items():
         if value is not None and math.isfinite(value):
-            yield {"ph": "C", "name": name, "pid": _pid(rank), "ts": at_us, "args": {"": value}}
+            place = {"pid": _pid(rank), "ts": at_us}
+            yield {"ph": "C", "name": name, **place, "args": {"value": value}}
