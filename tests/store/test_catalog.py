@@ -3,7 +3,7 @@
 import json
 import os
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 from click.testing import CliRunner
@@ -93,6 +93,16 @@ def test_attach_takes_the_live_run_and_asks_among_several(tmp_path):
             assert f"{first.run.id} (first), {second.run.id} (second)" in done.output
             with closing(open_source([], choose=lambda runs: runs[1])) as source:
                 assert source.latest().hosts[0].info.name == "second"
+
+
+def test_on_a_login_node_the_other_parts_of_the_picked_job_join_it(tmp_path):
+    parts = [("7", "node1", 0), ("7", "node2", 1), ("7", "node3", 0), ("8", "node4", 2)]
+    with ExitStack() as stack:
+        for job_id, host, rank in parts:
+            job = LiveJob(tmp_path / host, job_id=job_id, host=host, rank=rank)
+            stack.enter_context(job).flush()
+        source = stack.enter_context(closing(open_source([], choose=lambda runs: runs[1])))
+        assert [state.info.host for state in source.latest().hosts] == ["node1", "node2"]
 
 
 @pytest.mark.parametrize(

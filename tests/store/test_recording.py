@@ -127,6 +127,18 @@ def test_a_growing_file_is_followed_through_a_half_written_frame(path, tmp_path)
             assert (past.head.state, past.notices) == (states[-1], [])
 
 
+def test_a_file_that_grows_without_a_lock_is_followed_too(path):
+    record(path, Simulation().ticks(60))
+    data = path.read_bytes()
+    path.write_bytes(data[:2000])
+    with closing(History(path)) as past, path.open("ab", buffering=0) as file:
+        assert past.head.state.truncated
+        file.write(data[2000:4000])
+        past.refresh()
+        past.refresh()
+        assert past.notices == ["run.steptop is still being written."]
+
+
 @pytest.mark.parametrize(("age_s", "growing"), [(2, True), (86_400, False)])
 def test_another_host_s_file_is_told_from_a_copy_without_its_lock(path, age_s, growing):
     simulation = Simulation(host="elsewhere", started_at=time.time() - age_s)

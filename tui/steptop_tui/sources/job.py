@@ -46,7 +46,7 @@ class JobSource:
             end_us,
             end_us,
             max(ages_s, default=min(status.age_s for status in statuses)),
-            tuple(dict.fromkeys([*notices, *self._doubts()])),
+            tuple(dict.fromkeys([*notices, *_doubts(self._hosts)])),
             alerts,
             _epochs_us(states[0]) if states else (),
             steps_of(states[0]) if states else 0,
@@ -81,23 +81,6 @@ class JobSource:
         for host in self._hosts:
             host.close()
 
-    def clash(self) -> str | None:
-        """Why these cannot be the hosts of one job."""
-        holders: dict[int, Host] = {}
-        for host in self._hosts:
-            for rank in host.head.state.ranks:
-                if (other := holders.setdefault(rank, host)) is not host:
-                    both = f"{other.label} and {host.label}"
-                    return f"{both} both hold rank {rank}, so they are not hosts of one job"
-        return None
-
-    def _doubts(self) -> Iterator[str]:
-        if clash := self.clash():
-            yield f"{clash}."
-        infos = [info for host in self._hosts if (info := host.head.state.info)]
-        if len({info.job_id for info in infos if info.job_id}) > 1:
-            yield "These hosts have different job ids: they may belong to different jobs."
-
     def _seek(self, move: Callable[[Host], Track | None]) -> bool:
         """Whether every host got there. If one did not, the view stays where it was."""
         with _refusals():
@@ -113,6 +96,25 @@ class JobSource:
         if not self._past.hosts:
             return self._latest
         return replace(self._latest, hosts=self._past.hosts, at_us=self._past.at_us)
+
+
+def clash(hosts: Sequence[Host]) -> str | None:
+    """Why these cannot be the hosts of one job."""
+    holders: dict[int, Host] = {}
+    for host in hosts:
+        for rank in host.head.state.ranks:
+            if (other := holders.setdefault(rank, host)) is not host:
+                both = f"{other.label} and {host.label}"
+                return f"{both} both hold rank {rank}, so they are not hosts of one job"
+    return None
+
+
+def _doubts(hosts: Sequence[Host]) -> Iterator[str]:
+    if why := clash(hosts):
+        yield f"{why}."
+    infos = [info for host in hosts if (info := host.head.state.info)]
+    if len({info.job_id for info in infos if info.job_id}) > 1:
+        yield "These hosts have different job ids: they may belong to different jobs."
 
 
 @contextmanager

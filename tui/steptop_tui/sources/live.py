@@ -42,6 +42,7 @@ class LiveHost:
         present = addresses.is_claimed(self._run.folder)
         if self._understood and not self._told.state.ended:
             self._pull(present)
+        self._told.state.truncated = False
         self.head, age_s = self._told, time.monotonic() - self._heard
         if self._told.state.ended:
             return Status("ended", age_s, self._notices)

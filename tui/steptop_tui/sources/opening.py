@@ -15,7 +15,7 @@ from steptop_tui.sources import catalog
 from steptop_tui.sources.base import Source, SourceError
 from steptop_tui.sources.catalog import Run
 from steptop_tui.sources.host import Host
-from steptop_tui.sources.job import JobSource
+from steptop_tui.sources.job import JobSource, clash
 from steptop_tui.sources.local import open_host
 from steptop_tui.sources.remote.host import RemoteHost, list_remote_runs
 from steptop_tui.sources.remote.protocol import Open
@@ -48,17 +48,31 @@ def open_source(
     is on. ``choose`` picks among several live runs.
     """
     hosts: list[Host] = []
+    offered: list[Run] = []
+
+    def ask(live: list[Run]) -> Run:
+        offered.extend(live)
+        return choose(live)
+
+    def connect(route: Route | None, wanted: str | None) -> Host:
+        info = hosts[0].head.state.info if hosts else None
+        host = _open(route, wanted, info.job_id if info else None, ask)
+        undo.callback(host.close)
+        _await_news(host)
+        return host
+
     with contextlib.ExitStack() as undo:
-        for route, wanted in _parts(runs, routes(ssh, via)):
-            info = hosts[0].head.state.info if hosts else None
-            hosts.append(_open(route, wanted, info.job_id if info else None, choose))
-            undo.callback(hosts[-1].close)
-            _await_news(hosts[-1])
-        source = JobSource(hosts)
-        if clash := source.clash():
-            raise SourceError(f"{clash}; `steptop compare` holds two runs side by side")
+        parts = _parts(runs, routes(ssh, via))
+        for route, wanted in parts:
+            hosts.append(connect(route, wanted))
+        if why := clash(hosts):
+            raise SourceError(f"{why}; `steptop compare` holds two runs side by side")
+        for run in _same_job(hosts[0], offered) if len(parts) == 1 else ():
+            hosts.append(connect(parts[0][0], run.id))
+            if clash(hosts):  # one allocation can hold several jobs
+                hosts.pop().close()
         undo.pop_all()
-    return source
+    return JobSource(hosts)
 
 
 def list_runs(*, ssh: Sequence[str] = (), via: Sequence[str] = ()) -> list[Run]:
@@ -81,6 +95,14 @@ def _parts(runs: Sequence[str], remote: list[Route]) -> list[tuple[Route | None,
     places: list[Route | None] = [*remote] or [None]
     names: list[str | None] = [*dict.fromkeys(runs)] or [None]
     return [(place, name) for place in places for name in names]
+
+
+def _same_job(host: Host, live: list[Run]) -> list[Run]:
+    """The other hosts' parts, which a shared home directory shows."""
+    info = host.head.state.info
+    if info is None or info.job_id is None:
+        return []
+    return [run for run in live if run.job_id == info.job_id and run.host != info.host]
 
 
 def _open(route: Route | None, wanted: str | None, job_id: str | None, choose: Choose) -> Host:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from steptop.analysis.replay import History
 from steptop.analysis.replay.track import Track
+from steptop.wire.recording.reader import QUIET_S
 from steptop_tui.sources.base import Link
 from steptop_tui.sources.host import Status
-
-_SILENT_S = 15  # network file systems are slow to show what was written
 
 
 class RecordedHost:
@@ -52,6 +51,6 @@ class RecordedHost:
             return "ended"
         if not self.history.growing:
             return "disconnected" if self._watched_growing else "ended"
-        if age_s > _SILENT_S:
+        if age_s > QUIET_S:
             return "disconnected"
         return "live" if self._seq else "connecting"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from steptop.wire.codec.keyframes import copy_state
 from steptop.wire.entries import Stretch, Tick
 from steptop.wire.recording import Reader, RecordingError
 from steptop.wire.recording.frames import KEYFRAME
-from steptop.wire.recording.reader import FIRST_FRAME
+from steptop.wire.recording.reader import FIRST_FRAME, QUIET_S
 from steptop.wire.recording.writer import KEYFRAME_WEIGHT
 
 _NEAR_BYTES = 16_384  # a cursor this close to a keyframe is as quick to fold as to replace
@@ -36,6 +37,7 @@ class History:
         self._damage_us: list[int] = []  # the last good moment before each damaged part
         self._last_us = 0
         self._unkeyed_weight = 0
+        self._copied_until = 0.0  # it grows without a lock, as a copy in progress does
         try:
             self.refresh()
             if not self.growing and not self.head.state.seq:
@@ -64,8 +66,12 @@ class History:
         """Takes in what has been appended."""
         if self._size > FIRST_FRAME and not self.growing and self.head.state.ended:
             return
+        seemed_closed, size = not self.growing and self.head.state.seq, self._size
         self.growing = self._reader.is_growing()
         self.index()
+        if self._size > size and (seemed_closed or time.monotonic() < self._copied_until):
+            self._copied_until = time.monotonic() + QUIET_S
+        self.growing |= time.monotonic() < self._copied_until
         if self.head.offset < self._end:
             self._approach(self.head, len(self._keyframes))
             self._fold_head()

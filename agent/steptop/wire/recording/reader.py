@@ -25,7 +25,7 @@ from steptop.wire.recording.frames import Closing, Frame, FrameFinder
 FIRST_FRAME = len(frames.FILE_HEADER)
 _CHUNK_BYTES = 2**18
 _CLOSING_BYTES = 256
-_QUIET_S = 15  # a writer flushes every second, but network file systems are slow to show it
+QUIET_S = 15  # a writer flushes every second, but network file systems are slow to show it
 _CLOCK_ERROR_S = 600
 _CLOSING = Decoder(Closing)
 
@@ -121,7 +121,7 @@ class Reader:
         return RecordingError(f"{self.path} has a frame {error}, which steptop never writes")
 
     def _is_fresh(self) -> bool:
-        return abs(time.time() - self.stat().st_mtime) < _QUIET_S
+        return abs(time.time() - self.stat().st_mtime) < QUIET_S
 
     def _is_fresh_from_elsewhere(self) -> bool:
         info = self.info

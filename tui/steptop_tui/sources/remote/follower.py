@@ -83,9 +83,11 @@ class Follower:
         if len(self.news) >= _UNREAD_UPDATES:
             return _INTERVAL_S
         told = self._told(Follow(self._after))
-        if told.update:
-            self._after = told.update.seq or NOTHING
-            self.news.append(News(told.update, told.status, now))
+        update = told.update
+        if update is None or update.seq < self._after:  # a new relay may not yet know as much
+            update = Update(self._after)
+        self._after = update.seq or NOTHING
+        self.news.append(News(update, told.status, now))
         self.trouble = None
         return _ENDED_INTERVAL_S if told.status.link == "ended" else _INTERVAL_S
 
