@@ -54,6 +54,13 @@ def test_a_read_back_that_work_follows_at_once_is_only_a_note():
     assert on_device(reading_back("other", 3)).rules == ["hidden-wait"]
 
 
+@pytest.mark.parametrize(("utilization", "rules"), [(None, []), (0.98, []), (0.4, ["sync-stall"])])
+def test_a_read_back_inside_the_model_needs_the_drivers_word(utilization, rules):
+    host = on_device(lambda span: [span("forward", 60, 6, call=e.READBACK)])
+    host.send(e.DriverReading(0, "NVML", utilization))
+    assert host.rules == rules
+
+
 def test_a_starved_device_is_not_blamed_on_the_read_back():
     assert on_device(reading_back("data", 200)).rules[0] == "input-bound"
     assert "sync-stall" not in on_device(reading_back("data", 200)).rules

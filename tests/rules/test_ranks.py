@@ -122,4 +122,10 @@ def test_a_hang_names_the_rank_that_the_others_wait_for():
     host = lockstep({}, {}, tuple(range(8)))
     for number, rank in host.ranks.items():
         rank.enter("data" if number == 5 else "backward")
-    assert host.wait(11).only("hang").rank == 5
+    hang, desync = host.wait(11).findings
+    assert (hang.rule, hang.rank, desync.evidence["behind"]) == ("hang", 5, [5])
+
+
+def test_ranks_that_wait_for_each_other_in_one_step_hang():
+    host = rank_1_waits()
+    assert host.ranks[0].enter("forward").wait(11).only("hang").rank == 0

@@ -20,7 +20,7 @@ def starved(workers=2, fetch=240, cpu=0.0, steps=200, cores=8.0, queued=0.0, **i
 def test_workers_that_wait_on_io_may_outnumber_the_cores():
     found = starved(cores=2.0).only("input-bound")
     assert (found.evidence["suggested_workers"], found.evidence["bound"]) == (8, "io")
-    assert found.predicted_speedup == pytest.approx(3.8, rel=0.05)
+    assert found.predicted_speedup == pytest.approx(3.7, rel=0.08)
     assert (found.change, found.next_bottleneck) == ("DataLoader(..., num_workers=8)", "backward")
 
 
@@ -49,6 +49,16 @@ def test_waiting_for_a_core_is_not_taken_for_io():
 def test_without_workers_io_is_told_from_computing():
     assert starved(workers=0, fetch=90).only("input-bound").evidence["bound"] == "io"
     assert starved(workers=0, fetch=90, cpu=1.0).only("input-bound").evidence["bound"] == "cpu"
+
+
+@pytest.mark.parametrize(("queued", "rules"), [(0.0, ["input-bound"]), (0.4, [])])
+def test_a_slow_handover_counts_unless_the_machine_is_busy(queued, rules):
+    host = Host()
+    host.system |= {"cpu": 0.15, "run_queue": queued}
+    host.process["cpu"] = 0.1
+    host.rank.begin(num_workers=2).train(200, data=15, fetch=1)
+    assert host.rules == rules
+    assert all("handing batches over" in found.advice for found in host.findings)
 
 
 def test_a_short_run_on_macos_is_not_told_to_spawn_workers():

@@ -137,7 +137,7 @@ class Rank:
 
     def enter(self, phase, site=0, **fields):
         pass_id = self.pass_id if phase in ("startup", "data", "teardown") else 0
-        counts = self.steps, self.steps
+        counts = self.steps + (phase in MODEL), self.steps + (phase == "backward")
         self.pulse = e.Pulse(
             self.number, self.at_us, phase, self.at_us, site, pass_id, *counts, **fields
         )

@@ -28,9 +28,9 @@ class Pipeline:
     prefetch: int = 2
     spread: float = 0.0  # standard deviation of fetch_s over its mean
     overlap_s: float = 0.0  # of fetching in the loop's own thread, hidden by queued device work
-    handover_s: float = 0.0005  # to take a batch from a worker
-    launch_s: float = 0.01  # to start each worker
-    exit_s: float = 0.005  # to end each worker
+    handover_s: float = 0.002  # to take a batch of two tensors from a worker
+    launch_s: float = 0.02  # to start each worker
+    exit_s: float = 0.01  # to end each worker
 
     def with_workers(self, workers: int) -> Pipeline:
         return replace(self, workers=workers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import median
 
 from steptop.analysis import predict, units
 from steptop.analysis.finding import Finding
@@ -13,6 +14,7 @@ from steptop.wire import phases
 from steptop.wire.entries import COPY, READBACK
 
 LOWERED_CLOCK = 0.2  # a busy GPU at its power cap runs a little below its top clock all day
+BUSY_DEVICE = 0.75
 SHORTEST_THROTTLE_US = 5_000_000
 
 
@@ -40,7 +42,9 @@ def hidden_wait(case: Case) -> Iterator[Finding]:
         waited_us = line.host_us - line.cost_us
         if line.call not in (COPY, READBACK) or waited_us < line.cost_us:
             continue
-        if waited_us < case.limits["hidden-wait"] * predict.steady_us(loop):
+        total_us = predict.steady_us(loop)
+        harmless = line.idle_after_us < case.limits["sync-stall"] * total_us
+        if waited_us < case.limits["hidden-wait"] * total_us or not harmless:
             continue
         steps, about = loop.steps - 1, "about " if case.estimated(loop) else ""
         yield case.finding(
@@ -97,26 +101,25 @@ def slow_transfer(case: Case) -> Iterator[Finding]:
         )
 
 
-@rule(
-    "sync-stall",
-    LINE_SHARE,
-    precedes=("slow-code", "gc-pauses", "hidden-wait"),
-    explains=("hidden-wait",),
-)
+@rule("sync-stall", LINE_SHARE, precedes=("slow-code", "gc-pauses"))
 def sync_stall(case: Case) -> Iterator[Finding]:
     """A read-back such as `.item()`, `.cpu()`, `print(tensor)` or `if tensor` empties the device's
     queue, and the device then has nothing to do while the host carries on. The time lost is the
     idle time that the queued work would otherwise have covered.
 
-    A read-back that the next step's work follows at once costs little, and is not reported.
+    A read-back that the next step's work follows at once costs little, and is not reported. One
+    inside the model is reported only if the driver confirms that the device is often idle.
     """
     for loop in _timed_loops(case):
-        lines = {site: line for site, line in loop.lines.items() if line.idle_after_us}
+        lines = {
+            site: line
+            for site, line in loop.lines.items()
+            if line.idle_after_us and (line.phase not in phases.MODEL or _driver_sees_idling(case))
+        }
         lost_us = sum(line.idle_after_us for line in lines.values())
         if not case.matters(lost_us, predict.steady_us(loop), case.limits["sync-stall"]):
             continue
         site = max(lines, key=lambda site: lines[site].idle_after_us)
-        # Inside the model, the device's work cannot be told from its idle time.
         inside = any(line.phase in phases.MODEL for line in lines.values())
         each = units.duration_us(lost_us / (loop.steps - 1))
         yield case.finding(
@@ -139,6 +142,12 @@ def sync_stall(case: Case) -> Iterator[Finding]:
                 "estimated": case.estimated(loop),
             },
         )
+
+
+def _driver_sees_idling(case: Case) -> bool:
+    """Around a read-back inside the model, our own clocks cannot tell work from idle time."""
+    series = case.rank.series.get("driver_utilization")
+    return series is not None and median(value for _, value in series.recent) < BUSY_DEVICE
 
 
 @rule("launch-bound", LOOP_SHARE)

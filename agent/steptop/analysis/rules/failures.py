@@ -18,7 +18,7 @@ _ASKED_TO_STOP = ("SIGINT", "SIGTERM", "SIGHUP")
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE")
 
 
-@rule("hang", Threshold(10, "seconds", "without progress"), per="job")
+@rule("hang", Threshold(10, "seconds", "without progress"), per="job", precedes=("rank-desync",))
 def hang(case: Case) -> Iterator[Finding]:
     """Nothing has moved for the threshold, and for five times the longest step or pause so far. The
     finding shows the Python stack of whoever is awaited: the training thread, or the worker whose
@@ -52,6 +52,10 @@ def _awaited(
 ) -> tuple[Case, Stall] | None:
     """Ranks that wait for one that is moving, or has good reason to be slow, do not hang."""
     stalled = [(case, stall), *((peer, one) for peer, one in beside if one and peer is not case)]
+    waiting = [pair for pair in stalled if patience.may_await_peers(*pair)]
+    ahead = max(waiting, key=lambda pair: patience.steps_begun(pair[1]), default=None)
+    if ahead and any(patience.never_comes(*ahead, *pair) for pair in beside):
+        return None  # rank-desync says so
     if causes := [pair for pair in stalled if not patience.may_await_peers(*pair)]:
         return next((pair for pair in causes if patience.is_hang(*pair)), None)
     if any(one is None and not patience.ended_before(case, stall, peer) for peer, one in beside):
@@ -141,7 +145,10 @@ def worker_died(case: Case) -> Iterator[Finding]:
     if entry.exit_code is not None and not entry.signal:
         how += f" with code {entry.exit_code}"
     sample = "" if entry.index is None else f" while loading sample {entry.index}"
-    memory = f" It last held {units.size(reading.rss)}." if reading and reading.rss else ""
+    memory = ""
+    if reading and reading.rss:
+        own = f", {units.size(reading.private)} of it private" if reading.private else ""
+        memory = f" It last held {units.size(reading.rss)}{own}."
     in_flight = 0
     if loop and one and one.loader:
         batches = one.loader.num_workers * (one.loader.prefetch_factor or 2)

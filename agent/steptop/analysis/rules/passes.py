@@ -74,13 +74,12 @@ def _teardown(
     timed_out = wait_us >= JOIN_TIMEOUT_US
     spawned = loader.start_method == "spawn"
     persist = _persist_advice(case, loop, loader)
-    forkserver = 'Pass multiprocessing_context="forkserver" to the DataLoader.'
 
     use_forkserver = False
     if alive and (timed_out or not ongoing):
-        cause = f"{alive} of {workers} did not exit, and PyTorch waits 5 s for each."
-        cure = "End what keeps a worker alive, such as a thread: start it with daemon=True."
-        advice = f"{persist} Or remove the cause. {cure}" if persist else cure
+        cause = f"{units.counted(alive, 'worker')} did not exit, and PyTorch waits 5 s for each."
+        cure = "what keeps a worker alive, such as a thread that lacks daemon=True."
+        advice = f"{persist} Or find {cure}" if persist else f"Find {cure}"
     elif spawned:
         if alive == 0 and (timed_out or ongoing):
             cause = f"The {workers} had exited, but PyTorch waited 5 s for each."
@@ -88,9 +87,9 @@ def _teardown(
             cause = f"PyTorch waits up to 5 s for each of {workers}, even for one that has exited."
         else:
             cause = f"Each of {workers} shuts down a whole interpreter, as they were spawned."
-        use_forkserver, advice = not persist, f"{persist} {forkserver}"
-        if persist:
-            advice = f'{persist} Or pass multiprocessing_context="forkserver".'
+        cure = 'multiprocessing_context="forkserver"'
+        advice = f"{persist} Or pass {cure}." if persist else f"Pass {cure} to the DataLoader."
+        use_forkserver = not persist
     else:
         cause = f"PyTorch waits for {workers} to finish the batches in hand and exit."
         advice = persist or (
@@ -115,7 +114,7 @@ def _teardown(
     return case.finding(
         "teardown-stall",
         message,
-        advice.strip(),
+        advice,
         site=loop.site,
         subject=case.subject(loop),
         lost_us=lost_us,

@@ -113,3 +113,19 @@ def may_await_peers(case: Case, stall: Stall) -> bool:
     return (
         stall.phase in phases.MODEL or _reads_back(case, stall) or is_collective(case, stall.site)
     )
+
+
+def steps_begun(stall: Stall) -> int:
+    """A step counts as training from its backward on."""
+    return stall.train_steps + (stall.phase == phases.FORWARD)
+
+
+def never_comes(case: Case, stall: Stall, peer: Case, own: Stall | None) -> bool:
+    """Whether the peer, with its ``own`` stall, will never make the step that this rank is in."""
+    if own is None:
+        return bool(stall.loop) and ended_before(case, stall, peer)
+    if own.excused or own.phase == phases.COMPILE:
+        return False
+    if stall.midway and not own.loop and steps_begun(own) <= steps_begun(stall):
+        return length_us(own) >= length_us(stall) / 2  # it has left the loop
+    return may_await_peers(peer, own) and steps_begun(own) < steps_begun(stall)

@@ -162,7 +162,7 @@ def _cannot_tell(found: Finding, one: _Pace, other: _Pace, phase: str) -> Findin
     )
 
 
-@rule("rank-desync", Threshold(10, "seconds", "of waiting"), per="job", overrides=("hang",))
+@rule("rank-desync", Threshold(10, "seconds", "of waiting"), per="job")
 def rank_desync(case: Case) -> Iterator[Finding]:
     """Some ranks have stopped in a step that others will never make, and will wait there until the
     collective's timeout. Usually the ranks have different numbers of batches, or one skipped a
@@ -192,14 +192,10 @@ def rank_desync(case: Case) -> Iterator[Finding]:
 
 
 def _is_behind(ahead: Case, stall: Stall, peer: Case, own: Stall | None) -> bool:
-    if own is None:
-        return bool(stall.loop) and patience.ended_before(ahead, stall, peer)
-    if own.excused or own.phase == phases.COMPILE:
-        return False
-    if stall.midway and not own.loop and own.train_steps <= stall.train_steps:
-        return patience.length_us(own) >= patience.length_us(stall) / 2  # it has left the loop
-    stuck = patience.may_await_peers(peer, own) or patience.is_hang(peer, own)
-    return stuck and own.train_steps < stall.train_steps
+    if patience.never_comes(ahead, stall, peer, own):
+        return True
+    stuck = own is not None and patience.is_hang(peer, own)
+    return stuck and _steps_begun(peer, own) < patience.steps_begun(stall)
 
 
 def _desync(
@@ -215,13 +211,17 @@ def _desync(
         if one := beside[peer]:
             stack += [f"rank {peer.number}, step {steps[peer]}:", *peer.frames(one.stack)]
     uneven = own is None or not own.loop
+    if uneven:
+        advice = "Give every rank the same number of batches, or wrap the loop in model.join()."
+    elif own and patience.may_await_peers(first, own):
+        advice = "Make all ranks take the same branches, so that none skips a collective."
+    else:
+        advice = f"See what holds up rank {first.number}: the others only wait for it."
     return ahead.finding(
         "rank-desync",
         f"Ranks are out of step: rank {ahead.number} {'waited' if stall.over else 'has waited'} "
         f"{units.duration_us(lost_us)} in step {steps[ahead]:,} for {who}.",
-        "Give every rank the same number of batches, or wrap the loop in model.join()."
-        if uneven
-        else "Make all ranks take the same branches, so that none skips a collective.",
+        advice,
         severity="warning" if cleared else "critical",
         site=ahead.users_site(stall.stack) or stall.site,
         subject="",
@@ -247,4 +247,4 @@ def _desync(
 def _steps_begun(case: Case, stall: Stall | None) -> int:
     if stall is None:
         return sum(loop.steps for loop in case.rank.loops.values() if loop.kind == "train")
-    return stall.train_steps + (stall.loop != 0 and stall.phase not in phases.LOADER)
+    return patience.steps_begun(stall)

@@ -31,6 +31,8 @@ def input_bound(case: Case) -> Iterator[Finding]:
     """
     for wait in waits(case, "input-bound"):
         loop, loader = wait.loop, wait.loader
+        if wait.workers_keep_up and _waits_for_a_core(case, loop):
+            continue  # a batch that is ready is handed over late, which is the machine's doing
         before = predict.observe(case.job, case.rank, loop)
         after = before and _with_more_workers(case, before, loader)
         steps, bound = loop.steps - 1, _bound(wait, before)
@@ -78,6 +80,13 @@ def input_bound(case: Case) -> Iterator[Finding]:
         )
 
 
+def _waits_for_a_core(case: Case, loop: LoopState) -> bool:
+    """True too until the first reading says otherwise."""
+    load, cores = loop.load, (case.job.system.cores if case.job.system else None) or 1
+    has_room = load.job < 0.8 * cores * load.readings
+    return not load.readings or (has_room and 2 * load.queued > load.job)
+
+
 def _with_more_workers(
     case: Case, before: predict.Pipeline, loader: Loader
 ) -> predict.Pipeline | None:
@@ -114,14 +123,13 @@ def _no_workers_advice(case: Case, wait: Wait, pipeline: predict.Pipeline | None
     cores = case.job.system.cores if case.job.system else None
     if cores and observed.crowded_out(wait.loop.load, cores):
         return f"Other programs hold the cores, so more workers would not help. {cheaper}"
-    if pipeline.workers and wait.left_us(pipeline.fetch_s * 1e6) < wait.lost_us / 2:
-        if pipeline.bottleneck != "cpu" and pipeline.spread > 0.5:
+    if wait.workers_keep_up and pipeline.bottleneck != "cpu":
+        if pipeline.spread > 0.5 and pipeline.fetch_s > pipeline.step_s:
             return "The workers keep up on average, but batches are uneven: raise prefetch_factor."
-        if pipeline.bottleneck != "cpu":
-            return (
-                "The workers keep up, so the time goes into handing batches over. "
-                "Return a few small tensors, such as uint8 images, not many Python objects."
-            )
+        return (
+            "The workers keep up, so the time goes into handing batches over. "
+            "Return a few small tensors, such as uint8 images, not many Python objects."
+        )
     if pipeline.fetch_s < 4 * pipeline.handover_s:
         return (
             "Batches are too quick for more workers to pay off. If the data is in tensors, "

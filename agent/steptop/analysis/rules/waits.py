@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from steptop.analysis import predict
+from steptop.analysis.predict import observed
 from steptop.analysis.rules.case import Case
 from steptop.analysis.rules.patience import hung_us
 from steptop.analysis.state import LoopState, WorkerTotals
@@ -32,6 +33,12 @@ class Wait:
     def makers(self) -> dict[int, WorkerTotals]:
         """The workers, or else the training thread as the only one."""
         return self.source.workers if self.loader.num_workers else {0: self.source.in_process}
+
+    @property
+    def workers_keep_up(self) -> bool:
+        """Whether their mean pace explains less than half of the wait."""
+        mean_us = observed.fetch_us(self.source)
+        return mean_us is not None and 2 * self.left_us(mean_us) < self.lost_us
 
     def left_us(self, fetch_us: float) -> float:
         """The wait that would remain if every batch took that long."""

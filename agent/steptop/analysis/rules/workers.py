@@ -126,10 +126,8 @@ def slow_collate(case: Case) -> Iterator[Finding]:
         workers = wait.makers.values()
         wall_us, collate_us = sum(w.wall_us for w in workers), sum(w.collate_us for w in workers)
         batches = sum(worker.batches for worker in workers)
-        if not batches or 2 * collate_us <= wall_us:
+        if not batches or 2 * collate_us <= wall_us or wait.workers_keep_up:
             continue
-        if 2 * wait.left_us(wall_us / batches) < wait.lost_us:
-            continue  # the workers keep up, so the wait is not of their making
         yield case.finding(
             "slow-collate",
             f"The model waits for slow collation: {case.loss(wait.lost_us, wait.loop)}.",
