@@ -70,6 +70,7 @@ def test_list_shows_live_finished_and_truncated_runs(tmp_path):
     assert [run["status"] for run in runs] == ["finished", "truncated", "running"]
     assert (runs[0]["duration_s"], runs[0]["host"]) == (2.0, socket.gethostname())
     assert runs[0]["steps"] > 70 and runs[1]["steps"] is None
+    assert runs[1]["duration_s"] < 2
     assert "  [bold]red  finished" in text and "\x1b" not in text
 
 

@@ -15,6 +15,12 @@ from steptop_tui.sources import live, open_live, open_source
 from support.simulated import LiveJob, until
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """These jobs tick only when told to, which must not pass for a stopped collector."""
+    monkeypatch.setattr(live, "_SILENT_S", 600)
+
+
 @pytest.fixture
 def job(tmp_path):
     with LiveJob(tmp_path / "live.steptop") as job:

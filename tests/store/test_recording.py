@@ -72,8 +72,10 @@ def test_any_moment_in_any_order_is_what_the_live_screen_had(path, usable_keyfra
     assert sum(one.kind == frames.KEYFRAME for one in frames_of(path)) > 4
     if not usable_keyframes:
         as_another_release_wrote_it(path)
-    with closing(History(path)) as past:
+    shares = []
+    with closing(History(path, shares.append)) as past:
         assert (past.head.state, past.notices) == (states[-1], [])
+        assert shares == [] if usable_keyframes else 0 < shares[0] < shares[-1] <= 1
         for state in random.Random(0).sample(states, 60):
             assert past.at(state.now_us + TICK_US - 1).state == state
         assert past.at(-5).state == states[0]

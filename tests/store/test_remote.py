@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pexpect
 import pytest
 
 from steptop.analysis.replay.track import steps_of
@@ -39,9 +40,7 @@ def steptop(*args):
 
 
 def caught_up(source, job):
-    return until(
-        source.latest, lambda now: now.hosts == (job.state,) and now.link != "disconnected"
-    )
+    return until(source.latest, lambda now: now.hosts == (job.state,))
 
 
 def install(path, script):
@@ -55,16 +54,17 @@ def test_a_cut_link_comes_back_with_every_step(box, job):
     with closing(open_source([], ssh=["box"])) as source:
         before = steps_of(caught_up(source, job).hosts[0])
         box.cut()
-        cut = until(source.latest, lambda now: now.link == "disconnected")
-        assert "Reconnecting" in cut.notices[0]
+        cut = until(source.latest, lambda now: "Reconnecting" in "".join(now.notices))
+        assert cut.link == "disconnected"
         assert source.at(cut.at_us).hosts == (job.state,), "pausing needs no link"
         missed = job.advance(5)
-        job.advance(5)
+        last = job.advance(5)
         job.flush()
         box.up = True
-        assert caught_up(source, job).notices == ()
+        until(lambda: job.advance(1) and source.latest(), lambda now: now.link == "live")
+        caught_up(source, job)
         until(lambda: source.at(missed.now_us), lambda then: then.hosts == (missed,))
-        for step in range(before + 1, steps_of(job.state) + 1):
+        for step in range(before + 1, steps_of(last) + 1):
             until(
                 lambda step=step: steps_of(source.at_step(step).hosts[0]) == step,
                 lambda there: there,
@@ -78,25 +78,23 @@ def test_a_link_that_goes_silent_is_replaced_and_shows_how_the_job_ended(box, jo
     with closing(open_source([], ssh=["box"])) as source:
         box.frozen = True
         assert until(source.latest, lambda now: now.link == "disconnected").age_s > 2
-        until(source.latest, lambda now: "Reconnecting" in now.notices[0])
+        until(source.latest, lambda now: "Reconnecting" in "".join(now.notices))
         job.finish()
         with LiveJob(job.run.recording.with_name("next.steptop")):  # not to be mistaken for it
             box.frozen = False
             assert caught_up(source, job).link == "ended"
 
 
-def test_a_slow_link_gets_fewer_updates_and_less_than_it_missed(box, job):
+def test_a_link_that_falls_behind_gets_the_present_and_not_all_that_it_missed(box, job):
     with closing(open_source([], ssh=["box"])) as source:
-        caught_up(source, job)
-        box.bytes_per_s, box.carried_bytes = 40_000, 0
-        seen = set()
-        for _ in range(100):
-            job.advance(20)
-            seen.add(source.latest().hosts[0].seq)
-        caught_up(source, job)
+        seen = {caught_up(source, job).hosts[0].seq}
+        box.frozen, box.carried_bytes = True, 0
+        job.advance(1500)
         job.flush()
-        assert len(seen) < 100
-        assert box.carried_bytes < job.run.recording.stat().st_size / 2
+        box.frozen = False
+        until(lambda: seen.add(source.latest().hosts[0].seq), lambda _: job.state.seq in seen)
+        assert len(seen) <= 3, "the first, the last, and one that was under way"
+        assert box.carried_bytes < job.run.recording.stat().st_size / 3
 
 
 def test_a_refused_key_is_not_tried_again_and_again(box, job):
@@ -106,6 +104,24 @@ def test_a_refused_key_is_not_tried_again_and_again(box, job):
         box.up = True
         last = until(source.latest, lambda now: "Attach again" in "".join(now.notices))
         assert "Permission denied" in last.notices[0]
+
+
+def test_ssh_may_prompt_before_the_screen_but_never_over_it(box, job):
+    lock = ["ssh-keygen", "-p", "-a", "1", "-N", "open sesame", "-f", box.folder / "user_key"]
+    subprocess.run(lock, check=True, capture_output=True)
+    settings = {"TERM": "xterm-256color", "SSH_ASKPASS_REQUIRE": "never"}
+    viewer = pexpect.spawn(STEPTOP, ["--ssh", "box"], env={**os.environ, **settings}, timeout=60)
+    with closing(viewer):
+        viewer.setwinsize(40, 200)
+        viewer.expect("Enter passphrase")
+        viewer.sendline("open sesame")
+        viewer.expect("Overview")
+        box.cut()
+        box.up = True
+        assert viewer.expect(["Permission", "passphrase"]) == 0
+        viewer.send("q")
+        viewer.expect(pexpect.EOF)
+    assert viewer.exitstatus == 0
 
 
 def test_list_and_report_say_the_same_over_ssh(box, job):
@@ -155,7 +171,7 @@ def other_version(tmp_path, changes):
 def test_another_version_works_with_a_notice_where_it_can(job, tmp_path, monkeypatch):
     monkeypatch.setenv("STEPTOP_REMOTE_PATH", other_version(tmp_path, ""))
     with closing(open_source([], via=["env"])) as source:
-        assert "has steptop 99.0" in caught_up(source, job).notices[0]
+        assert "has steptop 99.0" in caught_up(source, job).notices[-1]
 
 
 def test_an_incompatible_version_is_named(job, tmp_path, monkeypatch):

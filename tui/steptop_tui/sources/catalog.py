@@ -152,5 +152,7 @@ def _describe(path: Path) -> Run | None:
             run.duration_s, run.steps = at_us / 1e6, closing.steps
             if closing.ended:
                 run.status, run.exit_code = closing.ended.status, closing.ended.exit_code
+        elif (last_us := reader.last_us()) is not None:
+            run.duration_s = last_us / 1e6
         return run
     return None

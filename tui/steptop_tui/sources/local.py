@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from steptop.analysis.replay import RecordingError
+from steptop.analysis.replay.history import Progress
 from steptop.wire.addresses import LiveRun
 from steptop_tui.sources.base import SourceError
 from steptop_tui.sources.host import Host
@@ -17,6 +21,24 @@ def open_host(found: LiveRun | Path) -> Host:
 
         return LiveHost(found)
     try:
-        return RecordedHost(found)
+        with _progress_line() as progress:
+            return RecordedHost(found, progress)
     except RecordingError as error:
         raise SourceError(str(error)) from None
+
+
+@contextmanager
+def _progress_line() -> Iterator[Progress]:
+    shown = ""
+
+    def show(share: float) -> None:
+        nonlocal shown
+        if sys.stderr.isatty():
+            shown = f"steptop: reading a recording of another release: {share:.0%}"
+            print(f"\r{shown}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if shown:
+            print(f"\r{' ' * len(shown)}\r", end="", file=sys.stderr, flush=True)

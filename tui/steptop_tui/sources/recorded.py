@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from steptop.analysis.replay import History
+from steptop.analysis.replay.history import Progress
 from steptop.analysis.replay.track import Track
 from steptop.wire.recording.reader import QUIET_S
 from steptop_tui.sources.base import Link
@@ -15,9 +16,9 @@ from steptop_tui.sources.host import Status
 class RecordedHost:
     """Raises ``RecordingError`` from any call where the file must be refused."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
         self.label = path.name
-        self.history = History(path)
+        self.history = History(path, progress)
         self._watched_growing = self.history.growing
         self._seq = self.head.state.seq
         # Only the first age trusts the file's time, which may come from another host's clock.

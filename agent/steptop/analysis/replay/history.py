@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from steptop.analysis.replay.cursor import Cursor, Keyframe
@@ -19,13 +19,17 @@ from steptop.wire.recording.frames import KEYFRAME
 from steptop.wire.recording.reader import FIRST_FRAME, QUIET_S
 from steptop.wire.recording.writer import KEYFRAME_WEIGHT
 
+Progress = Callable[[float], None]
+
 _NEAR_BYTES = 16_384  # a cursor this close to a keyframe is as quick to fold as to replace
 
 
 class History:
     """``head`` holds the latest state and ``past`` the one last sought."""
 
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: Path | str, progress: Progress | None = None) -> None:
+        """``progress`` hears what share has been read, where keyframes cannot spare the reading."""
+        self._progress = progress
         self._reader = Reader(path)
         self.path = self._reader.path
         self.head, self.past = Cursor(self._reader), Cursor(self._reader)
@@ -40,6 +44,7 @@ class History:
         self._copied_until = 0.0  # it grows without a lock, as a copy in progress does
         try:
             self.refresh()
+            self._progress = None
             if not self.growing and not self.head.state.seq:
                 raise RecordingError(f"{self.path} holds nothing that can be read")
         except BaseException:
@@ -151,6 +156,8 @@ class History:
                 if not self._keyframes or self._keyframes[-1].payload:
                     payload = pack_state(head.state)
                     self._keyframes.append(Keyframe(tick.at_us, head.offset, head.offset, payload))
+                    if self._progress:
+                        self._progress(head.offset / self._end)
 
 
 def _up_to_step(state: JobState, tick: Tick, step: int) -> Tick | None:

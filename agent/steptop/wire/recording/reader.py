@@ -105,6 +105,11 @@ class Reader:
                     return frame.at_us, decode(_CLOSING, frame.payload)
         return None
 
+    def last_us(self) -> int | None:
+        """The time of its last intact frame, if that lies near the end."""
+        tail = self.frames(max(FIRST_FRAME, self.stat().st_size - _CHUNK_BYTES))
+        return max((frame.at_us for frame in tail), default=None)
+
     def is_growing(self) -> bool:
         """Whether a collector still writes it. Ask before reading, or its end may slip between."""
         try:
@@ -128,11 +133,9 @@ class Reader:
         if info is None or info.host == socket.gethostname():
             return False
         # A copy is fresh too, but its own clock stopped long ago.
-        tail = self.frames(max(FIRST_FRAME, self.stat().st_size - _CHUNK_BYTES))
-        times_us = [-1 if frame.kind == frames.CLOSING else frame.at_us for frame in tail]
-        if not times_us or times_us[-1] < 0:
+        if self.closing() or (last_us := self.last_us()) is None:
             return False
-        return abs(time.time() - info.started_at - times_us[-1] / 1e6) < _CLOCK_ERROR_S
+        return abs(time.time() - info.started_at - last_us / 1e6) < _CLOCK_ERROR_S
 
     def _check_header(self) -> None:
         if not stat.S_ISREG(self.stat().st_mode):
