@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 
 from steptop.analysis.fold import fold
-from steptop.analysis.replay import History, RecordingError, history, load_state, ticks
+from steptop.analysis.replay import History, RecordingError, history, load_state, ticks, track
 from steptop.analysis.replay.track import steps_of
 from steptop.analysis.report import report
 from steptop.analysis.state import JobState
@@ -210,12 +210,27 @@ def test_nonsense_within_valid_checksums_opens_or_is_refused(path):
         rewrite(path, found)
         try:
             with closing(History(path)) as past:
-                for track in (past.head, past.at(10**6), past.at_step(20)):
-                    json.dumps(report([track.state]), allow_nan=False)
+                for one in (past.head, past.at(10**6), past.at_step(20)):
+                    json.dumps(report([one.state]), allow_nan=False)
+                    assert "An error in steptop" not in "".join(one.state.notices)
             opened += 1
         except RecordingError:
             pass
     assert opened > 300
+
+
+def test_a_tick_that_cannot_be_folded_costs_only_itself(path, monkeypatch):
+    def faulty(state, tick):
+        fold(state, tick)
+        if tick.seq == 3:
+            raise KeyError(7)
+
+    states = record(path, Simulation().ticks(8))
+    as_another_release_wrote_it(path)
+    monkeypatch.setattr(track, "fold", faulty)
+    state = load_state(path)
+    assert state.ranks == states[-1].ranks
+    assert state.notices == ["An error in steptop left some figures out (KeyError(7))."]
 
 
 def test_a_stalled_disk_holds_up_nobody_and_a_keyframe_mends_the_gap(path):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from steptop.analysis.fold import fold
+from steptop.analysis.fold import apply, fold
 from steptop.analysis.state import JobState, RankState
 from steptop.wire.codec import unpack_state, unpack_ticks
-from steptop.wire.entries import Tick
+from steptop.wire.entries import Notice, Tick
 from steptop.wire.viewing import NOTHING, Backlog, Update
 
 
@@ -34,7 +34,10 @@ class Track:
 
     def fold(self, tick: Tick) -> int:
         """Returns the tick's weight."""
-        fold(self.state, tick)
+        try:
+            fold(self.state, tick)
+        except Exception as error:  # the collector went on too, and the rest is worth seeing
+            apply(self.state, Notice(f"An error in steptop left some figures out ({error!r})."))
         return self.backlog.add(tick)
 
     def absorb(self, update: Update) -> None:
