@@ -26,7 +26,7 @@ from steptop_tui.sources import open_live
 from steptop_tui.sources.player import Player
 
 DEMO = "starved"
-STEPS = 100
+STEPS = 60
 SIZE = (120, 36)
 TIMEOUT_S = 120
 PICTURE = Path(__file__).with_name("screen.svg")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+
 from steptop.analysis import units
-from steptop.analysis.snapshot.code import CodeLine, Stack, TopLines, stacks, top_lines
+from steptop.analysis.snapshot.code import CodeLine, Stack, StackFrame, TopLines, stacks, top_lines
 from steptop.analysis.snapshot.scope import Scope
 from steptop.wire import phases
 from steptop_tui.screens.base import Area, View
@@ -94,11 +96,19 @@ def _table(lines: list[CodeLine], area: Area) -> list[Row]:
 
 class StacksView(View[tuple[Stack, ...]]):
     title = "Stacks"
+    opens = "all calls"
     empty = "Stacks can be read once the script has begun to train."
     terms = (
         ("Stacks", "Where the training thread and each worker were, the innermost call last. Your "
          "own lines are bright. Processes with the same stack are listed together."),
     )  # fmt: skip
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unfolded = False
+
+    def do_enter(self) -> None:
+        self._unfolded = not self._unfolded
 
     def figures(self, scope: Scope) -> tuple[Stack, ...]:
         return stacks(scope)
@@ -115,13 +125,23 @@ class StacksView(View[tuple[Stack, ...]]):
             names = ", ".join(_name(stack, area.run.ranks > 1) for stack in group)
             age = units.clock(max(stack.age_s for stack in group))
             rows += wrapped(f"{names} ({age} ago)", area.width - FRAME, "accent bold")
-            for frame in group[0].frames:
-                where = f"  {place(frame.where, 40)} in {frame.function}"
-                rows.append([text(where, "bold" if frame.users else "dim")])
-                rows += [[gap(6), text(frame.text)]] if frame.users and frame.text else []
+            for users, frames in itertools.groupby(group[0].frames, key=lambda frame: frame.users):
+                rows += _frame_rows(list(frames), folded=not (users or self._unfolded))
             rows.append([])
         shown = [rows[n] for n in self.place.window(len(rows) - 1, area.height - 2)]
         return box(self.title, shown, area.width, area.height, foot_corner=self.place.position())
+
+
+def _frame_rows(frames: list[StackFrame], folded: bool) -> list[Row]:
+    """Of many calls within libraries, the outermost and the innermost say most."""
+    rows = []
+    for frame in frames:
+        where = f"  {place(frame.where, 40)} in {frame.function}"
+        rows.append([text(where, "bold" if frame.users else "dim")])
+        rows += [[gap(6), text(frame.text)]] if frame.users and frame.text else []
+    if folded and len(rows) > 3:
+        rows[1:-1] = [[text(f"  … {len(rows) - 2} more calls in libraries", "dim", ("enter",))]]
+    return rows
 
 
 def _name(stack: Stack, ranked: bool) -> str:

@@ -7,7 +7,6 @@ import re
 from steptop.analysis import units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules import explain
-from steptop.analysis.snapshot.run import Summary
 from steptop.analysis.snapshot.scope import Scope
 from steptop_tui.screens.base import Area, View
 from steptop_tui.widgets.boxes import FRAME, box, message_box, pointer
@@ -38,6 +37,9 @@ def findings_box(cursor: Cursor, focused: bool, area: Area) -> Block:
     if not run.findings:
         cursor.window(0, room)
         headline = "Nothing to fix" if run.status else "Nothing to fix so far"
+        if run.long_phase and run.long_phase.unusual:
+            detail = "No rule takes the present wait for a fault."
+            return message_box("Findings", "Nothing so far", detail, *area[:2])
         if run.status in ("failed", "killed"):
             detail = "No finding explains it. Output (7) has what the script said."
             return message_box("Findings", run.error or "The job did not finish", detail, *area[:2])
@@ -131,21 +133,22 @@ class FindingsView(View[None]):
             self.cursor.index = keys.index(self._key)
         wide = width >= _SIDE_BY_SIDE
         side, low = (width // 3, height) if wide else (width, min(len(keys), height // 6) + 2)
-        listing = self._listing(run, area.sized(side, low))
+        listing = self._listing(area.sized(side, low), rows_each=3 if wide else 1)
         self._key = keys[self.cursor.index]
         detail = self._detail(
             area.sized(width - side, height) if wide else area.sized(width, height - low)
         )
         return beside(listing, detail) if wide else listing + detail
 
-    def _listing(self, run: Summary, area: Area) -> Block:
+    def _listing(self, area: Area, rows_each: int) -> Block:
+        run = area.run
         items = [(_mark(one), _headline(one)) for one in run.findings]
         items += [(text("*  ", "warning bold"), f"Note: {notice}") for notice in run.notices]
         rows = []
-        for n in self.cursor.window(len(items), area.height - 2):
+        for n in self.cursor.window(len(items), (area.height - 2) // rows_each):
             (mark, words), chosen = items[n], n == self.cursor.index
-            row = [pointer(chosen), mark, text(words, "bold" * chosen)]
-            rows.append(clickable(row, ("select", n)))
+            entry = wrapped(words, area.width - FRAME, "bold" * chosen, [pointer(chosen), mark])
+            rows += [clickable(row, ("select", n)) for row in _cut(entry, rows_each)]
         corner = [dim(f"{self.cursor.index + 1} of {len(items)}")]
         return box(self.title, rows, area.width, area.height, corner=corner)
 

@@ -33,7 +33,8 @@ def device_box(device: Device, area: Area, system: SystemReading | None = None) 
     pairs = _device_facts(device, inner)
     if system:
         cpu, memory = _host_facts(system, 1, inner)[:2]
-        pairs[3:3] = [("host", memory[1]), cpu]
+        at = 3 if device.memory or device.driver else 1  # ahead of figures that are unknown
+        pairs[at:at] = [("host", memory[1]), cpu]
     title = [text("Device", "bold"), gap(), dim(device.model or device.name)]
     foot = [dim("busy includes waits for other ranks")] if device.communicates else []
     return box(title, facts(pairs, LABEL), area.width, area.height, foot=foot or _age(area))

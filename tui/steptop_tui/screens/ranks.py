@@ -86,7 +86,7 @@ class RanksView(View[Ranks]):
         else:
             rows = self._grid(members, scale_us, inner)
         chart = figures.step_times
-        low = len(rows) + 2 if chart and room - len(rows) - 2 >= SMALLEST[1] else room
+        low = len(rows) + 3 if chart and room - len(rows) - 3 >= SMALLEST[1] else room
         chosen = members[self.cursor.index]
         self._chosen = chosen.position
         names = in_order({phase for one in members for phase, _ in one.parts})

@@ -230,7 +230,7 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
     room = area.width - FRAME - table_width(columns) - 2
     length = room - 26 if room >= 36 else 0
     columns += [Column("line", 24 if length else room, False)] if room >= 10 else []
-    columns += [Column("share of the cost", length, False)] if length else []
+    columns += [Column("share", length, False)] if length else []
     rows = [table_heading(columns)]
     largest = sorted(spans, key=lambda span: -max(span.cost_us, span.host_us))
     for span in (one for one in spans if one in largest[: area.height - 3]):

@@ -103,10 +103,10 @@ def history_box(history: History, width: int, height: int, look: Look) -> Block:
 def _range(chart: Chart) -> tuple[float, float]:
     known = [v for v in chart.values if v is not None and abs(v) < _HUGE] or [0]
     low, high = min(known), max(known)
+    if chart.limit and chart.unit != "us" and high <= chart.limit * 1.05:
+        return 0, chart.limit
     if chart.unit != "number":
-        return 0, chart.limit if chart.limit and high <= chart.limit * 1.05 else round_up(
-            high * 1.02
-        )
+        return 0, round_up(max(high, chart.limit or 0) * 1.02)
     step = round_up(max(high - low, abs(high) / 100) / 4)
     return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
 
@@ -116,7 +116,9 @@ def _labels(low: float, high: float, unit: Unit, height: int) -> list[str]:
     if height >= 8 or height in (5, 7):
         marks[height // 2] = (low + high) / 2
     labels = [figures.value(marks[y], unit) if y in marks else "" for y in range(height)]
-    labels = ["0" if marks.get(y) == 0 else label for y, label in enumerate(labels)]
+    labels = [
+        "0" if marks.get(y) == 0 else label.replace(".0 ", " ") for y, label in enumerate(labels)
+    ]
     widest = max(LABEL if unit in ("us", "bytes") else 4, *map(len, labels))
     return [label.rjust(widest) for label in labels]
 

@@ -23,7 +23,7 @@ PALETTE = {
     "sky": ("56B4E9", "3C9FD9", "bright_cyan"),
     "green": ("009E73", "009E73", "green"),
     "yellow": ("F0E442", "BDB000", "bright_yellow"),
-    "blue": ("0072B2", "0072B2", "blue"),
+    "blue": ("0072B2", "0072B2", "bright_blue"),
     "vermilion": ("D55E00", "D55E00", "red"),
     "purple": ("CC79A7", "C2679A", "magenta"),
     "grey": ("7D8590", "8C959F", "bright_black"),

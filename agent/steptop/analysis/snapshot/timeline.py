@@ -81,15 +81,20 @@ class Timeline:
         return [*host, *filter(None, [self.present])], device if self.on_device else []
 
     def spans_of(self, step: StepMark) -> list[TimedSpan]:
+        """Those of one phase and line are added together."""
+        groups: dict[tuple[str, str | None], list[Span]] = {}
+        for span in step.stretch.spans:
+            where = None if span.phase in phases.LOADER else self.places.get(span.ref)
+            groups.setdefault((span.phase, where), []).append(span)
         return [
             TimedSpan(
-                span.phase,
-                span.host_us,
-                span.cost_us,
-                span.cost_us - _busy_us(span),
-                None if span.phase in phases.LOADER else self.places.get(span.ref),
+                phase,
+                sum(span.host_us for span in spans),
+                sum(span.cost_us for span in spans),
+                sum(span.cost_us - _busy_us(span) for span in spans),
+                where,
             )
-            for span in step.stretch.spans
+            for (phase, where), spans in groups.items()
         ]
 
 

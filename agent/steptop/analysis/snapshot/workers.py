@@ -115,6 +115,7 @@ def workers(scope: Scope) -> Workers | None:
     work_us = loop.step_times.total_us - wait_us
     slow = sorted(loop.slow_samples.items(), key=lambda item: -item[1].total_us)[:5]
     count = len(members.workers)
+    longest_us = max((fetch.wall_us for one in totals for fetch in one.recent), default=0)
     return Workers(
         pool=members,
         batch_us=wall_us / batches if batches else None,
@@ -124,17 +125,28 @@ def workers(scope: Scope) -> Workers | None:
         wait_us=wait_us / steps if steps else None,
         slow_samples=tuple((index, one.count, one.max_us) for index, one in slow),
         charts=tuple(
-            _batch_chart(number, one) for number, one in sorted(loop.workers.items()) if one.recent
+            _batch_chart(number, one, longest_us)
+            for number, one in sorted(loop.workers.items())
+            if one.recent
         )
         if count
         else (_wait_chart(loop),),
     )
 
 
-def _batch_chart(number: int, totals: WorkerTotals) -> Chart:
+def _batch_chart(number: int, totals: WorkerTotals, longest_us: int) -> Chart:
+    """All on one scale, so that a slow worker stands out."""
     values = tuple(fetch.wall_us for fetch in totals.recent)
     first_s, last_s = totals.recent[0].start_us / 1e6, totals.recent[-1].start_us / 1e6
-    return Chart(f"Worker {number}: time per batch", "us", values, "seconds", first_s, last_s)
+    return Chart(
+        f"Worker {number}: time per batch",
+        "us",
+        values,
+        "seconds",
+        first_s,
+        last_s,
+        limit=longest_us,
+    )
 
 
 def _wait_chart(loop: LoopState) -> Chart:
