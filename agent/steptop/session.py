@@ -143,7 +143,7 @@ class Session:
 
     @guarded
     def flush(self) -> bool:
-        if self._sender is None or not recorder.on:
+        if self._sender is None or not self._sender.will_send:
             return False
         self._catch_up()
         self._sender.flush()
@@ -157,7 +157,7 @@ class Session:
             recorder.stamp(marks.FLUSH)
 
     def close(self) -> bool:
-        sends = self._sender is not None and recorder.on
+        sends = self._sender is not None and self._sender.will_send
         try:
             self._say_goodbye()
             return sends

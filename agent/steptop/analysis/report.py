@@ -178,7 +178,7 @@ def _loop(host: JobState, rank: RankState, loop: LoopState) -> Report:
         "kind": loop.kind,
         "steps": loop.steps,
         "samples": loop.samples,
-        "optimizer_steps": loop.optimizer_steps,
+        "optimizer_steps": loop.counted_optimizer_steps,
         "phases": _phases(loop.phases),
         "passes": [_pass(rank.passes[one]) for one in loop.passes if one in rank.passes],
         "workers": _workers(loop),

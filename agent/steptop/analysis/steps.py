@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from steptop.analysis.state import Bucket, Busy, Line, LoopState, RankState, SlowStep, Times
 from steptop.wire import phases
-from steptop.wire.entries import ESTIMATED, HOST_ONLY, READBACK, WAITING, Span, Stretch
+from steptop.wire.entries import AWAITS, ESTIMATED, HOST_ONLY, READBACK, WAITING, Span, Stretch
 
 KEPT_STRETCHES = 160
 KEPT_BUCKETS = 120
@@ -36,6 +36,8 @@ def step_cost_us(stretch: Stretch) -> int:
 
 def likely_busy_us(span: Span) -> int:
     """A model phase that ends with work still queued is taken to have kept the device busy."""
+    if span.call == AWAITS:
+        return span.cost_us
     behind = span.busy_us >= min(span.cost_us, max(_CAUGHT_UP_US, _CAUGHT_UP_SHARE * span.cost_us))
     return span.cost_us if behind and span.phase in phases.MODEL else span.busy_us
 
@@ -60,7 +62,9 @@ def add_stretch(rank: RankState, stretch: Stretch, now_us: int) -> None:
             one.startup_us += span.cost_us * (span.phase == phases.STARTUP)
             one.teardown_us += span.cost_us * (span.phase == phases.TEARDOWN)
             if loop is None:
-                _add_to_loop(rank, loop_of(rank, one.loop), one.id, [span], on_device)
+                owner = loop_of(rank, one.loop)
+                timed = on_device and owner.steps > owner.host_only_steps
+                _add_to_loop(rank, owner, one.id, [span], timed)
             elif one.loop != loop.id and span.phase == phases.DATA:
                 loop_of(rank, one.loop).feeds = loop.id
                 loop_of(rank, one.loop).fed_us += span.cost_us

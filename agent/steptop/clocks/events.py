@@ -21,6 +21,8 @@ SAVINGS_NS = 5_000_000
 ANCHOR_EVERY_NS = 5_000_000_000
 ANCHOR_SHARE = 0.005  # of the time since the last try
 FIRST_ANCHOR_NS = 250_000_000
+FIRST_ANCHOR_TRIES = 4
+TIGHT_NS = 1_000_000
 POLL_S = 0.0001
 DRIFT = 1e-4  # more than two quartz clocks differ by
 
@@ -63,6 +65,7 @@ class EventClock:
         self._least_cost_ns = float("inf")
         self._anchor_due_ns = 0
         self._anchor_wait_ns = FIRST_ANCHOR_NS
+        self._tries_left = FIRST_ANCHOR_TRIES
 
     @property
     def unread_ns(self) -> int | None:
@@ -114,6 +117,11 @@ class EventClock:
                 break
             time.sleep(POLL_S)
             self._read()
+        self._tries_left -= 1
+        finished = waiting and len(self._pending) < waiting
+        if finished and self._tries_left > 0 and perf_counter_ns() - self._unfinished_ns > TIGHT_NS:
+            return  # this thread lost its core at that very moment
+        self._tries_left = 0
         rest_ns = max(ANCHOR_EVERY_NS, 2 * (perf_counter_ns() - began_ns) / ANCHOR_SHARE)
         self._anchor_due_ns = began_ns + int(min(rest_ns, 200 * ANCHOR_EVERY_NS))
         self._anchor_wait_ns = int((self._anchor_due_ns - began_ns) * ANCHOR_SHARE)

@@ -28,9 +28,11 @@ class Pauses:
 
     def install(self, patches: Patches) -> None:
         gc.callbacks.append(self._notice)
-        patches.on_removal(
-            lambda: self._notice in gc.callbacks and gc.callbacks.remove(self._notice)
-        )
+        patches.on_removal(self._remove)
+
+    def _remove(self) -> None:
+        if self._notice in gc.callbacks:
+            gc.callbacks.remove(self._notice)
 
     def fill(self, message: Message) -> None:
         totals = (self._count, self._total_ns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, SupportsFloat, TypeVar
@@ -58,8 +59,13 @@ def log(**values: SupportsFloat) -> None:
 def now() -> float:
     """``time.perf_counter()``, once the devices in use have done all that is queued."""
     if torch := sys.modules.get("torch"):
+        watched = _is_watched() and threading.get_ident() == recorder.owner
+        if watched:
+            recorder.mark(marks.WAIT)
         for name in {"cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name()}:
             _catch_up(torch, name)
+        if watched:
+            recorder.mark(marks.WAIT)
     return time.perf_counter()
 
 

@@ -19,7 +19,7 @@ import msgspec
 import zmq
 
 from steptop.runtime import sampler
-from steptop.runtime.recorder import recorder
+from steptop.runtime.recorder import guarded, recorder
 from steptop.wire import addresses
 from steptop.wire.entries import Stack
 from steptop.wire.messages import MAX_MARKS, STACKS_REQUEST, Message, Note
@@ -46,7 +46,7 @@ class Sender:
         self._encoder = msgspec.msgpack.Encoder()
         self._samples: list[tuple[int, int, int]] = []
         self._unsent: list[Note] = []
-        self._lost = 0
+        self._lost, self._broken = 0, False
         self._moved_ns = self._stack_ns = self._forgot_ns = perf_counter_ns()
         self._stacks_request = self._latest_request()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -56,16 +56,15 @@ class Sender:
         self._socket.setsockopt(zmq.RECONNECT_IVL, 20)
         self._socket.setsockopt(zmq.RECONNECT_IVL_MAX, 100)
         self._socket.connect(addresses.agent_address(folder))
-        self._thread = threading.Thread(target=self._run, name="steptop", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="steptop sender", daemon=True)
         self._thread.start()
 
     @property
     def will_send(self) -> bool:
-        """False on its own thread too, which asks only when it has failed."""
-        return self._thread.is_alive() and threading.current_thread() is not self._thread
+        return self._thread.is_alive() and not self._broken
 
     def flush(self, last: bool = False) -> None:
-        if self.will_send:
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
             done = threading.Event()
             self._requests.put((done, last))
             if last:  # a daemon thread that holds a frame can abort the interpreter's exit
@@ -79,31 +78,34 @@ class Sender:
         try:
             self._loop()
         except Exception as error:
+            self._broken = True
             recorder.fail(error)
         finally:
             self._socket.close()
             self._context.term()
 
     def _loop(self) -> None:
-        due_ns = 0
+        due_ns, watching = 0, True
         while True:
             try:  # at uneven times, so that it cannot fall in step with the loop
-                wait_s = SAMPLE_EVERY_S * (0.5 + self._random.random())
+                wait_s = SAMPLE_EVERY_S * (0.5 + self._random.random()) if watching else None
                 done, last = self._requests.get(timeout=wait_s)
             except queue.Empty:
-                if taken := sampler.sample(recorder.owner, recorder.sites):
-                    self._samples.append(taken)
+                self._sample()
                 if perf_counter_ns() >= due_ns:
                     due_ns = perf_counter_ns() + SEND_EVERY_NS
-                    last = not recorder.on or not self._collector_is_there()
+                    watching = recorder.on and self._collector_is_there()
                     self._send(flushed=False)
-                    if last:
-                        return
             else:
                 self._send(flushed=True)
                 done.set()
                 if last:
                     return
+
+    @guarded
+    def _sample(self) -> None:
+        if recorder.on and (taken := sampler.sample(recorder.owner, recorder.sites)):
+            self._samples.append(taken)
 
     def _collector_is_there(self) -> bool:
         """Whoever started the run tells the user if it is not."""
@@ -111,6 +113,7 @@ class Sender:
             os.kill(self._collector_pid, 0)
         except OSError:
             recorder.switch_off()
+            self._broken = True
             return False
         return True
 

@@ -82,6 +82,9 @@ class Assembler:
         return self.collect(now_ns)
 
     def _receive(self, message: messages.Message) -> None:
+        leaves = any(isinstance(note, messages.Goodbye) for note in message.notes)
+        if leaves or message.flushed:
+            self.urgent, self.flushed_ns = True, max(self.flushed_ns, message.at_ns)
         process = self._process(message)
         if process is None:
             return
@@ -93,11 +96,8 @@ class Assembler:
         elif not process.retired:
             self._await_training(process, message)
         process.heard_us, process.stopped = at_us, False
-        leaves = any(isinstance(note, messages.Goodbye) for note in message.notes)
         if leaves:
             self._end(message.pid, at_us)
-        if leaves or message.flushed:
-            self.urgent, self.flushed_ns = True, max(self.flushed_ns, message.at_ns)
 
     def _process(self, message: messages.Message) -> Process | None:
         process = self._processes.get(message.pid)

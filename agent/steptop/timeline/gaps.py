@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from steptop.timeline.pieces import Piece
 from steptop.wire import phases
-from steptop.wire.entries import COPY, PLAIN, QUEUED, READBACK, WAITING, Span
+from steptop.wire.entries import AWAITS, COPY, PLAIN, QUEUED, READBACK, WAITING, Span
 from steptop.wire.messages import IN_FORWARD, MAYBE_READBACK, PAUSED, TAKING
 
 Sample = tuple[int, int, int]  # time, site, call
@@ -16,7 +16,7 @@ Seen = tuple[int, int]  # site, call
 MAX_SAMPLES = 200_000
 MAX_POSITIONS = 4096
 REMEMBERED = 16
-READBACK_LASTS = 50  # forward passes after the last sample that showed it
+RARE = 0.03  # a read-back in fewer of a forward pass's samples is forgotten
 _NOTHING: Seen = (0, PLAIN)
 
 
@@ -27,7 +27,7 @@ class Gaps:
         self.prefetched = 0  # the pass that another thread reads for the loop
         self._alike: dict[tuple[int, int, int], deque[Seen]] = {}
         self._latest: dict[tuple[int, int], Seen] = {}
-        self._readbacks: dict[int, tuple[int, int]] = {}
+        self._readbacks: dict[tuple[int, int], tuple[int, float]] = {}
 
     def probed(self, piece: Piece) -> Span:
         """The span of a piece whose phase is known."""
@@ -36,15 +36,26 @@ class Gaps:
         own = self._take(piece)
         if own and 2 * sum(call == PAUSED for _, _, call in own) > len(own):
             return Span(phases.IDLE, host_us, host_us)
-        if self.on_device and within.phase == phases.FORWARD:
-            site, left = self._readbacks.pop(within.position, (0, 0))
+        if own and self.on_device and within.phase == phases.FORWARD:
+            site, share = self._readbacks.get(piece.position, (0, 0.0))
             for _, sampled, call in own:
-                if call == READBACK and sampled:
-                    site, left = sampled, READBACK_LASTS
-            if left:
-                span.ref, span.call = site, READBACK
-                self._readbacks[within.position] = (site, left - 1)
+                waits = call == READBACK and sampled != 0
+                weight = 1 / REMEMBERED if site else 1.0
+                site, share = sampled if waits else site, share + weight * (waits - share)
+            self._readbacks[piece.position] = (site, share) if share > RARE else (0, 0.0)
         return span
+
+    def show_readback(self, piece: Piece, spans: list[Span]) -> None:
+        """Splits a forward pass that reads back, once its cost is known, by the time it waited."""
+        site, share = self._readbacks.get(piece.position, (0, 0.0))
+        if site and spans[0].phase == phases.FORWARD:
+            span = spans[0]
+            cost_us = min(int(span.cost_us * share), span.cost_us - span.busy_us)
+            wait = Span(span.phase, int(span.host_us * share), cost_us, 0, AWAITS)
+            span.host_us -= wait.host_us
+            span.cost_us -= wait.cost_us
+            span.ref, span.call = site, READBACK
+            spans.insert(0, wait)
 
     def split(self, piece: Piece, lag_us: int) -> list[Span]:
         """The spans of a gap. The device was ``lag_us`` behind when it began."""
@@ -80,6 +91,7 @@ class Gaps:
         if len(self._alike) > MAX_POSITIONS:
             self._alike.clear()
             self._latest.clear()
+            self._readbacks.clear()
         alike = self._alike.setdefault(kind, deque(maxlen=REMEMBERED))
         alike.extend((site, call) for _, site, call in own[:REMEMBERED] if call != PAUSED)
         for _, site, call in own:

@@ -100,11 +100,13 @@ class Cutter:
             if self._lost:
                 within, self._lost = _LOST, False
             own = word if code in _OWN_POSITION else code
-            position = (self._previous, own) if within.is_gap else (within.position, 0)
+            position = (self._previous, own) if within.is_gap else (within.position, self._previous)
             if code <= marks.IDLE:
                 word = self._begin(code, word, own)
             elif code <= marks.EXHAUSTED:
                 word = self._end(word >> BITS if code == marks.END else marks.FETCH, word)
+            elif code == marks.WAIT:
+                self._previous = hash((self._previous, code))
             add(Piece(within, position, start_us, end_us, word, mark_ns, waited_us))
             self.at_us = at_us
             if code != marks.FLUSH:

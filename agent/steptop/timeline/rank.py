@@ -12,7 +12,7 @@ from steptop.timeline.costs import Costs
 from steptop.timeline.drafts import Draft, Pass
 from steptop.timeline.gaps import Gaps
 from steptop.timeline.pieces import Cutter, Piece
-from steptop.timeline.stacks import StackReader
+from steptop.timeline.stacks import ASK_AFTER_US, StackReader, is_safe_to_signal
 from steptop.timeline.steps import Stepper
 from steptop.timeline.workers import Crew
 from steptop.wire import counters, marks, messages, phases
@@ -20,7 +20,7 @@ from steptop.wire import entries as e
 
 # A script that calls steptop.step() shows that only at the end of its first step.
 FIRST_STEP_US = 1_000_000
-STALL_US = 1_500_000
+SILENT_US = 1_000_000
 MAX_PENDING = 100_000  # pieces that wait for the device
 KEPT_PASSES = 256
 MAX_MODELS = 4096
@@ -112,24 +112,23 @@ class Rank:
         gaps.on_device = self.info.device != "cpu"
         unread_ns = self._latest.unread_ns
         while pieces:
-            piece = pieces[0]
-            unread = unread_ns is not None and piece.mark_ns >= unread_ns
+            unread = unread_ns is not None and pieces[0].mark_ns >= unread_ns
             if unread and not everything and len(pieces) < MAX_PENDING:
                 return
-            pieces.popleft()
+            piece, basis = pieces.popleft(), e.MEASURED
             if self._suspensions:
                 piece = self._without_suspension(piece)
-            spans, basis = [], e.MEASURED
-            if piece.end_us > piece.start_us or gaps.on_device:
+            if piece.word & marks.CODE >= marks.HANDED:
+                spans = []
+            else:
                 if piece.within.is_gap:
                     gaps.prefetched = stepper.foreign[-1].id if stepper.foreign else 0
                     spans = gaps.split(piece, self._costs.lag_us)
                 else:
                     spans = [gaps.probed(piece)]
-            if gaps.on_device and piece.word & marks.CODE < marks.HANDED:
-                basis = self._settle(piece, spans, unread)
-            if gaps.on_device:
-                spans = [span for span in spans if span.host_us or span.cost_us]
+                if gaps.on_device or piece.waited_us is not None:
+                    basis = self._settle(piece, spans, unread)
+                    spans = [span for span in spans if span.host_us or span.cost_us]
             stepper.add(spans, basis, piece.word, piece.end_us)
         if len(self._readings) > MAX_PENDING:
             self._readings.clear()
@@ -139,10 +138,11 @@ class Rank:
         untimed = self.info.timing == "untimed" and passed_ns is None and piece.waited_us is None
         if unread or untimed or piece.within.phase == phases.UNKNOWN:
             self._costs.forget()
-            if piece.waited_us:
-                spans.append(e.Span(phases.PROBE, piece.waited_us, piece.waited_us))
+            spans.append(e.Span(phases.PROBE, piece.waited_us or 0, piece.waited_us or 0))
             return e.HOST_ONLY
-        return self._costs.settle(piece, spans, None if passed_ns is None else self._us(passed_ns))
+        basis = self._costs.settle(piece, spans, None if passed_ns is None else self._us(passed_ns))
+        self._gaps.show_readback(piece, spans)
+        return basis
 
     def _without_suspension(self, piece: Piece) -> Piece:
         from_us, to_us = self._suspensions[0]
@@ -195,6 +195,8 @@ class Rank:
         entry.rank = self.info.rank
         if isinstance(entry, e.WorkerDied | e.Compiled | e.Stack | e.Logged):
             entry.at_us -= self._origin_us
+        if isinstance(entry, e.WorkerDied):
+            entry.index = self._crew.last_index(entry.pid)
         elif isinstance(entry, e.WorkersJoined):
             self._crew.joined(entry.pass_id)
         elif isinstance(entry, e.Fetched):
@@ -272,9 +274,10 @@ class Rank:
         rank = self.info.rank
         if sites := self._stack.answer(self._catalog, self._libraries):
             self._emit(e.Stack(rank, now_us, sites))
-        if now_us - self.heard_us > STALL_US and self._latest.dumps_stack:
+        silent = now_us - self.heard_us > (SILENT_US if all_stacks else ASK_AFTER_US)
+        if silent and self._latest.dumps_stack and is_safe_to_signal(self.info.pid):
             self._stack.ask(now_us, all_stacks)
-        stalled = now_us - pulse.since_us > STALL_US
+        stalled = now_us - pulse.since_us > ASK_AFTER_US
         for worker in self._crew.workers:
             status = worker.status
             if sites := worker.stack.answer(self._catalog, self._libraries):

@@ -14,12 +14,25 @@ from steptop.wire.counters import STACK_SIGNAL, stack_path
 from steptop.wire.entries import Site
 from steptop.wire.places import MAX_DEPTH, is_library, source_text
 
-ASK_EVERY_US = 2_000_000
+# A signal cuts short a sleep or poll in C code that does not retry, so it is sent sparingly.
+ASK_AFTER_US = 8_000_000
+ASK_EVERY_US = 30_000_000
 LONGEST_DUMP = 1 << 16
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _OURS = re.compile(r"/steptop/(probes|runtime|clocks)/")
+
+
+def is_safe_to_signal(pid: int) -> bool:
+    """For a process that holds the GIL, and so is in C code: it computes, or waits for a lock."""
+    with suppress(OSError):  # Linux only
+        return "futex" in Path(f"/proc/{pid}/wchan").read_text() or _is_running(pid)
+    return False
+
+
+def _is_running(pid: int) -> bool:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("R")
 
 
 class StackReader:
@@ -44,7 +57,9 @@ class StackReader:
                 text = file.read(LONGEST_DUMP)
         frames = [frame for frame in _FRAME.findall(text) if not _OURS.search(frame[0])]
         self._awaited &= not frames
-        sites = (_site(*frame, libraries) for frame in reversed(frames[:MAX_DEPTH]))
+        sites = (
+            _site(path, line, name, libraries) for path, line, name in frames[:MAX_DEPTH][::-1]
+        )
         return [catalog.site(site) for site in sites]
 
     def remove(self) -> None:

@@ -53,11 +53,18 @@ class Worker:
         self.liveness = Liveness(status.pid)
         self._path = counters.counters_path(folder, status.pid)
 
-    def read(self, rank: int, origin_us: int, now_us: int) -> Fetched | None:
-        slots, before, old = array("q"), self.header, self.status
-        with suppress(OSError, EOFError), self._path.open("rb") as file:
+    def slots(self) -> array[int]:
+        """Empty until the worker has written them."""
+        slots = array("q")
+        with suppress(OSError, EOFError, ValueError), self._path.open("rb") as file:
             slots.fromfile(file, counters.SIZE // 8)
-        if len(slots) == counters.SIZE // 8 and slots[counters.SINCE_NS]:
+        return (
+            slots if len(slots) == counters.SIZE // 8 and slots[counters.SINCE_NS] else array("q")
+        )
+
+    def read(self, rank: int, origin_us: int, now_us: int) -> Fetched | None:
+        slots, before, old = self.slots(), self.header, self.status
+        if slots:
             self.header = slots[: counters.HEADER]
         header = self.header
         activity = _ACTIVITIES.get(header[counters.ACTIVITY], "starting")
@@ -132,6 +139,13 @@ class Crew:
     def joined(self, pass_id: int) -> None:
         for worker in self.of(pass_id):
             worker.joined = True
+
+    def last_index(self, pid: int) -> int | None:
+        """The sample that a worker had in hand when it died."""
+        for worker in self.workers:
+            if worker.status.pid == pid and len(slots := worker.slots()):
+                return None if slots[counters.INDEX] == counters.NO_INDEX else slots[counters.INDEX]
+        return None
 
     def of(self, pass_id: int) -> list[Worker]:
         return [worker for worker in self.workers if worker.status.pass_id == pass_id]

@@ -122,6 +122,7 @@ COPY: Final = 1  # a copy to the device
 READBACK: Final = 2  # .item(), .cpu() and the like; on a model phase, one somewhere inside it
 WAITING: Final = 3  # sleeping, or blocked on a lock, queue or socket
 QUEUED: Final = 4  # device work launched between probed calls, or a non-blocking copy
+AWAITS: Final = 5  # the part of a model phase spent waiting in its read-backs
 
 
 class Span(Packed):

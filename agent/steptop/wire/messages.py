@@ -17,10 +17,10 @@ MAX_MARKS: Final = 100_000  # integers in one message
 STACKS_REQUEST: Final = "stacks-wanted"  # a file in the run's folder; agents watch its time
 
 # What a sample caught the training thread doing, beyond the calls of entries.Span.
-MAYBE_READBACK: Final = 5  # float(), print() and the like, which wait only if given a tensor
-IN_FORWARD: Final = 6  # a forward method that was called directly
-PAUSED: Final = 7  # in a debugger, or at a prompt
-TAKING: Final = 8  # waiting on a queue
+MAYBE_READBACK: Final = 16  # float(), print() and the like, which wait only if given a tensor
+IN_FORWARD: Final = 17  # a forward method that was called directly
+PAUSED: Final = 18  # in a debugger, or at a prompt
+TAKING: Final = 19  # waiting on a queue
 
 Natural = Annotated[int, Meta(ge=0)]
 

@@ -1,0 +1,67 @@
+"""What a stack sample makes of the line that it lands on."""
+
+import linecache
+import sys
+
+import pytest
+
+from steptop.runtime.calls import kind_of_call
+from steptop.wire.entries import COPY, PLAIN, QUEUED, READBACK, WAITING
+from steptop.wire.messages import MAYBE_READBACK, PAUSED
+from steptop.wire.places import is_library, source_text
+
+
+class Spy:
+    """Notes what its caller seems to be doing."""
+
+    def __getattr__(self, name):
+        return self
+
+    def __call__(self, *args, **kwargs):
+        frame = sys._getframe(1)
+        self.kind = kind_of_call(frame.f_code, frame.f_lasti, frame.f_lineno)
+        return self
+
+    def __bool__(self):
+        frame = sys._getframe(1)
+        self.kind = kind_of_call(frame.f_code, frame.f_lasti, frame.f_lineno)
+        return True
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("x.to(x.device)", COPY),
+        ("y = 'größe', x.cuda()", COPY),
+        ("x.to(x.device, non_blocking=True)", QUEUED),
+        ("x.as_tensor([1], device=x)", COPY),
+        ("x.to(torch.float16)", PLAIN),
+        ("x.to(dtype=x.dtype)", PLAIN),
+        ("x.to('cpu')", READBACK),
+        ("x.item()", READBACK),
+        ("y = 1 if x else 2", MAYBE_READBACK),
+        ("x.sleep(1)", WAITING),
+        ("x.input()", PAUSED),
+        ("x.total()", PLAIN),
+    ],
+)
+def test_the_kind_of_a_call(tmp_path, line, kind):
+    path, spy = tmp_path / "line.py", Spy()
+    path.write_text(line + "\n")
+    kind_of_call.cache_clear()
+    linecache.clearcache()
+    exec(compile(line, path, "exec"), {"x": spy, "torch": spy})
+    assert spy.kind == kind
+
+
+def test_whose_code_a_path_is():
+    assert is_library("/env/lib/python3.11/site-packages/tqdm/std.py", [])
+    assert is_library("/opt/python/lib/os.py", ["/opt/python/lib/"])
+    assert is_library("<frozen runpy>", [])
+    assert not is_library("/home/someone/train.py", ["/opt/python/lib/"])
+    assert not is_library("<stdin>", [])
+
+
+def test_a_secret_in_a_line_is_not_recorded():
+    assert source_text('  login(token="hf_abcdefghijk")\n') == 'login(token="***")'
+    assert source_text('sorted(rows, key="loss")') == 'sorted(rows, key="loss")'

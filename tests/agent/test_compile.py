@@ -1,0 +1,98 @@
+"""torch.compile is timed, and compiles exactly what it would have unwatched."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.data import DataLoader
+
+import steptop
+from support.jobs import cost
+from support.watching import shape, watching
+
+OLD = torch.__version__ < "2.3"
+
+
+def model_and_optimizer():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 1))
+    return model, torch.optim.SGD(model.parameters(), 0.01)
+
+
+def module(backend="eager"):
+    model, optimizer = model_and_optimizer()
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for x in DataLoader(torch.ones(8, 4), 2):
+        compiled(x).sum().backward()
+        optimizer.step()
+    return model
+
+
+def whole_step(backend="eager"):
+    model, optimizer = model_and_optimizer()
+
+    @torch.compile(backend=backend)
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for x in DataLoader(torch.ones(8, 4), 2):
+        step(x)
+    return model
+
+
+def marked_function(backend="eager"):
+    model, _ = model_and_optimizer()
+
+    @torch.compile(backend=backend, fullgraph=not OLD)
+    def predict(x):
+        with steptop.phase("predict"):
+            y = model(x)
+        steptop.log(mean=y.mean())
+        return y
+
+    with torch.no_grad():
+        for x in DataLoader(torch.ones(8, 4), 2):
+            predict(x)
+    return model
+
+
+def outcome(train):
+    torch._dynamo.reset()
+    counters.clear()
+    weights = [parameter.tolist() for parameter in train().parameters()]
+    return weights, dict(counters["stats"]), sum(counters["graph_break"].values())
+
+
+@pytest.mark.parametrize("train", [module, whole_step, marked_function])
+def test_the_same_graphs_and_results(tmp_path, train):
+    unwatched = outcome(train)
+    with watching(tmp_path):
+        watched = outcome(train)
+    assert watched == unwatched
+    assert unwatched[1]["unique_graphs"] >= 1
+
+
+@pytest.mark.skipif(OLD, reason="this torch has no hooks around compiled calls")
+@pytest.mark.parametrize(("train", "phase"), [(module, "forward"), (whole_step, "compiled")])
+def test_the_default_backend(tmp_path, train, phase):
+    torch._dynamo.reset()
+    with watching(tmp_path) as job:
+        train("inductor")
+    loop = job.loop("train")
+    assert shape(job) == [("train", 4, 4 if phase == "forward" else None)]
+    assert cost(loop, "compile") > cost(loop, phase) > 0
+    assert not job.warnings
+
+
+@pytest.mark.skipif(OLD, reason="this torch has no hooks around compiled calls")
+def test_a_function_compiled_before_the_watch(tmp_path):
+    model, _ = model_and_optimizer()
+    predict = torch.compile(lambda x: model(x), backend="eager")
+    predict(torch.ones(2, 4))
+    with watching(tmp_path) as job:
+        for _ in range(6):
+            predict(torch.ones(2, 4))
+    assert shape(job) == [("eval", 6, 0)]
+    assert cost(job.loop("eval"), "compiled") > 0
