@@ -36,16 +36,12 @@ def findings_box(cursor: Cursor, focused: bool, area: Area) -> Block:
     run, inner, room = area.run, area.width - FRAME, area.height - 2
     if not run.findings:
         cursor.window(0, room)
-        headline = "Nothing to fix" if run.status else "Nothing to fix so far"
-        if run.long_phase and run.long_phase.unusual:
-            detail = "No rule takes the present wait for a fault."
-            return message_box("Findings", "Nothing so far", detail, *area[:2])
+        headline = "No findings" if run.status else "No findings so far"
+        detail = "A stall, a leak or a bottleneck would appear here, with its fix."
         if run.status in ("failed", "killed"):
+            headline = run.error or "The job did not finish"
             detail = "No finding explains it. Output (7) has what the script said."
-            return message_box("Findings", run.error or "The job did not finish", detail, *area[:2])
-        return message_box(
-            "Findings", headline, "No stall, leak or bottleneck was found.", *area[:2]
-        )
+        return message_box("Findings", headline, detail, area.width, area.height)
     shown = cursor.window(len(run.findings), max(room - 2, 1))
     spare = room - len(shown)
     entries: dict[int, list[Row]] = {}
@@ -83,14 +79,15 @@ def _brief(finding: Finding, selected: bool, width: int, most: int) -> list[Row]
     head[0] = spread(head[0], where, width)
     indent = [gap(_INDENT)]
     fix = wrapped(_fix(finding), width, "good", indent)
-    fix = _cut(fix, most - len(head))
+    fix = _cut(fix, most - len(head) - (most - len(head) > 1 and bool(finding.cause)))
     cause = _cut(wrapped(finding.cause, width, "", indent), most - len(head) - len(fix))
     return head + cause + fix
 
 
 def _fix(finding: Finding) -> str:
+    """What is critical needs looking into, and no line to paste cures it."""
     gain = f"About {finding.predicted_speedup:.1f}x faster" if finding.predicted_speedup else ""
-    if finding.change and "\n" not in finding.change and not finding.resolved:
+    if finding.change and "\n" not in finding.change and finding.severity != "critical":
         return f"{gain} with {finding.change}" if gain else f"Try {finding.change}"
     return f"{gain} if fixed. {finding.advice}" if gain else finding.advice
 
@@ -109,6 +106,7 @@ class FindingsView(View[None]):
         ("Lost", "The time that this cause has cost, and its share of the run without setup."),
         ("Gain", "What a model of this run predicts for the change. Where it cannot tell, there "
          "is no figure."),
+        ("Stack", "Of whoever is awaited, the innermost call first."),
         ("Note", "Something about steptop itself, such as a probe that is off or a damaged file."),
     )  # fmt: skip
 
@@ -206,7 +204,7 @@ def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
         *entry("Change", (finding.change or "").splitlines(), "good bold"),
         *entry("Gain", [gain], "good"),
         *entry("Catch", [finding.catch or ""]),
-        *entry("Stack", list(finding.stack)),
+        *entry("Stack", [re.sub(r"^[^:]*/", "", frame) for frame in reversed(finding.stack)]),
         *entry("Evidence", evidence, "dim"),
     ]
     for n, paragraph in enumerate(explain(finding.rule).split("\n\n")):

@@ -111,7 +111,7 @@ class OverviewView(View[Overview]):
             headline, detail = "Connecting", "The run has not answered yet."
         else:
             headline = "Waiting for the first step"
-            detail = "Figures appear when the script loops over a DataLoader or calls a model."
+            detail = "Figures appear when the script reads a DataLoader or calls a model."
             if phase := run.long_phase:
                 doing = "starting workers" if phase.phase == phases.STARTUP else f"in {phase.phase}"
                 at = f", at {place(phase.where)}" if phase.where else ""

@@ -16,7 +16,7 @@ from steptop_tui.widgets.boxes import (
     table_heading,
     table_row,
 )
-from steptop_tui.widgets.charts import SMALLEST, chart_grid
+from steptop_tui.widgets.charts import SMALLEST, chart_grid, grid_room
 from steptop_tui.widgets.figures import value
 from steptop_tui.widgets.lists import Order
 from steptop_tui.widgets.rows import (
@@ -59,7 +59,11 @@ class WorkersView(View[Workers]):
         ("cpu", "Cores that it keeps busy now."),
         ("memory", "Its private memory; with *, its resident memory, which counts shared pages."),
         ("sample", "The index of the sample in its hands."),
-        ("supply", "Batches a second that the workers could make if they never rested."),
+        (
+            "supply",
+            "Batches a second that the workers could make if they never rested. "
+            "In order, they go at the slowest one's pace.",
+        ),
         ("demand", "Batches a second that the loop would take if it never waited for one."),
         ("wait", "The cost of the data phase, each step."),
         ("ready", "Batches that wait in the queue, out of those it can hold."),
@@ -84,11 +88,14 @@ class WorkersView(View[Workers]):
         low = len(figures.pool.workers) + 3
         if not figures.charts or room - low < SMALLEST[1]:
             low = room
+        charts = figures.charts
+        if len(charts) > grid_room(width, room - low):  # then the slowest workers' are shown
+            charts = tuple(sorted(charts, key=lambda chart: -sum(filter(None, chart.values))))
         left, right = shares(width, 2)
         return [
             *self._table(figures.pool, width, low),
             *beside(_loader_box(figures, left), _pace_box(figures, right)),
-            *(chart_grid(figures.charts, width, room - low) if low < room else []),
+            *(chart_grid(charts, width, room - low) if low < room else []),
         ]
 
     def _table(self, pool: Pool, width: int, height: int) -> Block:

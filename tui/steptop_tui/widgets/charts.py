@@ -107,8 +107,8 @@ def _range(chart: Chart) -> tuple[float, float]:
         return 0, chart.limit
     if chart.unit != "number":
         return 0, round_up(max(high, chart.limit or 0) * 1.02)
-    step = round_up(max(high - low, abs(high) / 100) / 4)
-    return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+    step = round_up(max(high - low, abs(high) / 100) / 4 if high > low else abs(high))
+    return math.floor(low / step - (low == high)) * step, (math.floor(high / step) + 1) * step
 
 
 def _labels(low: float, high: float, unit: Unit, height: int) -> list[str]:

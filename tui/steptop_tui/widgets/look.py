@@ -26,6 +26,8 @@ PALETTE = {
     "blue": ("0072B2", "0072B2", "bright_blue"),
     "vermilion": ("D55E00", "D55E00", "red"),
     "purple": ("CC79A7", "C2679A", "magenta"),
+    "violet": ("9D8BF0", "7F6BDB", "bright_magenta"),
+    "sand": ("C9B28A", "A88F62", "white"),
     "grey": ("7D8590", "8C959F", "bright_black"),
     "ink": ("101418", "101418", "black"),  # for words on a phase's colour
     "paper": ("F0F3F6", "FFFFFF", "bright_white"),
@@ -63,7 +65,7 @@ SWATCHES = {
     "steps": Swatch("grey", "s"),
     "collate": Swatch("vermilion", "+"),
 }
-_OWN_COLOURS = ("vermilion", "green", "yellow", "grey")
+_OWN_COLOURS = ("vermilion", "violet", "sand", "grey")  # none that an ordinary step has
 _OWN_FILLS = "/\\o^&@<"
 
 _ASCII = str.maketrans(

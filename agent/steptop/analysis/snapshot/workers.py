@@ -10,6 +10,8 @@ from steptop.analysis.state import LoopState, WorkerTotals
 from steptop.wire import phases
 from steptop.wire.entries import Loader
 
+TAKING_US = 20_000  # while batches are ready, so short a time in data is no wait for a worker
+
 
 @dataclass(frozen=True)
 class Worker:
@@ -63,6 +65,8 @@ def pool(scope: Scope) -> Pool | None:
         reading = pulse.pass_id == 0 and rank.current_loop == loop.id
         pulse = pulse if reading else None
     waiting = pulse is not None and pulse.phase in phases.LOADER
+    if pulse and pulse.ready and pulse.at_us - pulse.since_us < TAKING_US:
+        waiting = False
     awaited = pulse.awaited if pulse and waiting else None
     return Pool(
         loop_name(rank, loop),
@@ -120,7 +124,7 @@ def workers(scope: Scope) -> Workers | None:
         pool=members,
         batch_us=wall_us / batches if batches else None,
         collate_share=sum(w.collate_us for w in totals) / wall_us if wall_us else None,
-        supply_per_s=count * batches * 1e6 / wall_us if wall_us and count else None,
+        supply_per_s=_supply_per_s(members),
         demand_per_s=steps * 1e6 / work_us if work_us > 0 and loop.kind != "load" else None,
         wait_us=wait_us / steps if steps else None,
         slow_samples=tuple((index, one.count, one.max_us) for index, one in slow),
@@ -132,6 +136,14 @@ def workers(scope: Scope) -> Workers | None:
         if count
         else (_wait_chart(loop),),
     )
+
+
+def _supply_per_s(members: Pool) -> float | None:
+    """Batches that come in order come at the slowest worker's pace."""
+    rates = [1e6 / worker.batch_us for worker in members.workers if worker.batch_us]
+    if not rates or members.loader is None:
+        return None
+    return len(rates) * min(rates) if members.loader.in_order else sum(rates)
 
 
 def _batch_chart(number: int, totals: WorkerTotals, longest_us: int) -> Chart:
