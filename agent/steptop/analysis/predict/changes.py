@@ -24,7 +24,8 @@ def gain_from_loader(
         return None
     left_us, saved_us = measured_us * (1 - 1 / before.speedup(after)), {}
     # Fewer workers also give cores back to the model.
-    for phase in (phases.DATA, phases.STARTUP, phases.TEARDOWN, *sorted(phases.MODEL)):
+    relieved = sorted(phases.MODEL) if after.workers < before.workers else []
+    for phase in (phases.DATA, phases.STARTUP, phases.TEARDOWN, *relieved):
         if phase in loop.phases:
             saved_us[phase] = min(left_us, loop.phases[phase].cost_us)
             left_us -= saved_us[phase]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from steptop.analysis.state import LoopState, RankState
+from steptop.analysis.steps import total_busy
 from steptop.analysis.utilization import utilization
 from steptop.wire import phases
 
@@ -58,20 +59,27 @@ def costs_known(rank: RankState, loop: LoopState) -> bool:
 
 
 def ceiling(rank: RankState, loop: LoopState | None = None) -> Ceiling | None:
-    """For that loop, or else for the rank's costliest."""
+    """For that loop, or else for the rank's costliest. Warm-up and compiling are left out."""
     loop = loop or max(rank.loops.values(), key=lambda one: one.cost_us, default=None)
     if loop is None or loop.kind == "load" or loop.steps < FEWEST_STEPS or loop.cost_us <= 0:
         return None
     if rank.info.device == "cpu":
         if phases.FORWARD not in loop.phases and phases.COMPILED not in loop.phases:
             return None  # the model's own work is somewhere in `other`
-        model_us = sum(t.cost_us for name, t in loop.phases.items() if name in phases.MODEL)
-        busy: float | None = model_us / loop.cost_us
+        busy_us = sum(steady_us(loop, name) for name in phases.MODEL)
     else:
-        used = utilization(loop.busy) if costs_known(rank, loop) else None
-        busy = used.estimate if used and not rank.info.other_devices else None
-    if not busy:
+        busy = total_busy([bucket.busy for bucket in loop.history])
+        used = utilization(busy) if costs_known(rank, loop) else None
+        if not used or not used.estimate or rank.info.other_devices:
+            return None
+        busy_us = round(used.estimate * busy.total_us / _timed_share(loop))
+    if busy_us <= 0:
         return None
-    busy_s = min(busy, 1.0) * loop.cost_us / 1e6
-    rate = loop.samples / busy_s if loop.samples else None
-    return Ceiling(max(1.0, 1 / busy), busy_s / loop.steps, rate)
+    total_us = sum(steady_us(loop, name) for name in loop.phases if name != phases.COMPILE)
+    step_s = busy_us / (loop.steps - 1) / 1e6
+    rate = loop.samples / loop.steps / step_s if loop.samples else None
+    return Ceiling(max(1.0, total_us / busy_us), step_s, rate)
+
+
+def _timed_share(loop: LoopState) -> float:
+    return max(1, loop.steps - loop.host_only_steps) / loop.steps

@@ -39,10 +39,15 @@ def starts_afresh(job: JobState, loader: Loader) -> bool:
     return job.info is not None and job.info.platform == "darwin"
 
 
+def fills(load: Load, cores: float) -> bool:
+    """Whether the job itself keeps its cores busy."""
+    return load.job >= 0.8 * cores * load.readings
+
+
 def crowded_out(load: Load, cores: float) -> bool:
     """Whether the job waits for cores that other programs hold."""
     waits = load.readings > 0 and load.queued >= max(0.3 * load.readings, 0.4 * load.job)
-    return waits and load.job < 0.8 * cores * load.readings
+    return waits and not fills(load, cores)
 
 
 def observe(job: JobState, rank: RankState, loop: LoopState) -> Pipeline | None:
@@ -79,6 +84,8 @@ def observe(job: JobState, rank: RankState, loop: LoopState) -> Pipeline | None:
     # Time spent waiting for a core looks like I/O, which more workers would seem to hide.
     queueing = load.queued / load.job if load.job else 0.0
     computing_s = min(step_s, step_cpu_s / threads) if rank.info.device == "cpu" else 0.0
+    if not fills(load, cores):
+        computing_s = 0.0  # the step waits for other programs, and will go on doing so
     if crowded_out(load, cores):
         cores = load.job / load.readings
     pipeline = Pipeline(

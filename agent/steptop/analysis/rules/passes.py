@@ -208,7 +208,8 @@ def loader_restarted(case: Case) -> Iterator[Finding]:
             subject=case.subject(loop),
             lost_us=lost_us,
             gain=predict.gain_from_one_iterator(case.rank, loop),
-            cause=f"{loop.pass_count:,} iterators gave one batch each, and each began afresh.",
+            cause=f"{loop.pass_count:,} iterators gave one batch each. "
+            "Unless the loader shuffles, it was the same batch every time.",
             change="batches = (batch for _ in itertools.count() for batch in loader)  # once\n"
             "batch = next(batches)  # in the loop",
             catch="Batches then come epoch by epoch, where each was the first of a new shuffle.",

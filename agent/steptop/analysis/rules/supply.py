@@ -30,61 +30,70 @@ def input_bound(case: Case) -> Iterator[Finding]:
     or move augmentation to the device.
     """
     for wait in waits(case, "input-bound"):
-        loop, loader = wait.loop, wait.loader
-        if wait.workers_keep_up and _waits_for_a_core(case, loop):
-            continue  # a batch that is ready is handed over late, which is the machine's doing
-        before = predict.observe(case.job, case.rank, loop)
-        after = before and _with_more_workers(case, before, loader)
-        steps, bound = loop.steps - 1, _bound(wait, before)
-        supply = steps * 1e6 / wait.total_us
-        if not loader.num_workers:
-            supply = 1 / before.fetch_s if before else steps * 1e6 / wait.lost_us
-        demand = 1e6 / max(wait.demand_us, 1)
-        cause = (
-            f"The loader makes {units.number(supply)} batches a second and the model could take "
-            f"{units.number(demand)}"
-            if loader.num_workers
-            else f"With no workers, the loop stops {units.duration(1 / supply)} for each batch"
-        )
-        because = {"cpu": "; it is spent computing", "io": "; it mostly waits on I/O", None: ""}
-        if loader.num_workers:
-            because |= {"cpu": "; its workers compute", "io": "; its workers mostly wait on I/O"}
-        settings = _settings(before, after) if before and after else {}
+        # On a busy machine even a batch that is ready is handed over late.
+        if not (wait.workers_keep_up and _waits_for_a_core(case, wait.loop)):
+            yield _input_bound(case, wait)
+
+
+def _input_bound(case: Case, wait: Wait) -> Finding:
+    loop, loader = wait.loop, wait.loader
+    before = predict.observe(case.job, case.rank, loop)
+    after = _with_more_workers(case, before, loader) if before else None
+    settings: dict[str, object] = {}
+    gain = change = None
+    if before and after:
+        settings = _settings(before, after)
         keywords = ", ".join(f"{name}={value}" for name, value in settings.items())
-        exact = before and after and not _fights_for_cores(case, after)
-        yield case.finding(
-            "input-bound",
-            f"The model waits for data: {case.loss(wait.lost_us, loop)}.",
-            f"Pass {keywords} to the DataLoader."
-            if after
-            else _no_workers_advice(case, wait, before),
-            site=wait.source.site,
-            subject=case.subject(loop),
-            lost_us=wait.lost_us,
-            gain=predict.gain_from_loader(case.rank, loop, before, after)
-            if before and after and exact
-            else None,
-            cause=f"{cause}{because[bound]}.",
-            change=f"DataLoader(..., {keywords})" if after else None,
-            catch=_workers_catch(loader) if after else None,
-            evidence={
-                "suggested_workers": after.workers if after else None,
-                "num_workers": loader.num_workers,
-                "bound": bound,
-                "supply_per_s": round(supply, 2),
-                "demand_per_s": round(demand, 2),
-                "wait_per_step_s": seconds(wait.lost_us / steps),
-                "estimated": case.estimated(loop),
-                "settings": settings,
-            },
+        sharded = ", if the dataset divides its data among workers" if loader.iterable else ""
+        advice = f"Pass {keywords} to the DataLoader{sharded}."
+        change = f"DataLoader(..., {keywords})"
+        if not _fights_for_cores(case, after):
+            gain = predict.gain_from_loader(case.rank, loop, before, after)
+    else:
+        advice = _no_workers_advice(case, wait, before)
+
+    steps, bound = loop.steps - 1, _bound(wait, before)
+    demand = 1e6 / max(wait.demand_us, 1)
+    if loader.num_workers:
+        supply = steps * 1e6 / wait.total_us
+        cause = (
+            f"The loader gives {units.number(supply)} batches a second "
+            f"and the model could take {units.number(demand)}."
         )
+    else:
+        fetch_s = before.fetch_s if before else wait.lost_us / steps / 1e6
+        supply = 1 / max(fetch_s, 1e-6)
+        cause = f"With no workers, the loop stops {units.duration(fetch_s)} for each batch."
+    if bound:
+        cause += f" Making a batch is mostly {'computing' if bound == 'cpu' else 'waiting on I/O'}."
+    return case.finding(
+        "input-bound",
+        f"The model waits for data: {case.loss(wait.lost_us, loop)}.",
+        advice,
+        site=wait.source.site,
+        subject=case.subject(loop),
+        lost_us=wait.lost_us,
+        gain=gain,
+        cause=cause,
+        change=change,
+        catch=change and _workers_catch(loader),
+        evidence={
+            "suggested_workers": settings.get("num_workers"),
+            "num_workers": loader.num_workers,
+            "bound": bound,
+            "supply_per_s": round(supply, 2),
+            "demand_per_s": round(demand, 2),
+            "wait_per_step_s": seconds(wait.lost_us / steps),
+            "estimated": case.estimated(loop),
+            "settings": settings,
+        },
+    )
 
 
 def _waits_for_a_core(case: Case, loop: LoopState) -> bool:
     """True too until the first reading says otherwise."""
     load, cores = loop.load, (case.job.system.cores if case.job.system else None) or 1
-    has_room = load.job < 0.8 * cores * load.readings
-    return not load.readings or (has_room and 2 * load.queued > load.job)
+    return not load.readings or (2 * load.queued > load.job and not observed.fills(load, cores))
 
 
 def _with_more_workers(
@@ -118,6 +127,8 @@ def _bound(wait: Wait, pipeline: predict.Pipeline | None) -> str | None:
 
 def _no_workers_advice(case: Case, wait: Wait, pipeline: predict.Pipeline | None) -> str:
     cheaper = "Make samples cheaper: decode and resize ahead of time, or cache them."
+    if pipeline is None and not wait.loader.num_workers:
+        return f"Try that DataLoader with workers; `steptop tune` finds how many. {cheaper}"
     if pipeline is None:
         return f"{cheaper} `steptop tune` can try other numbers of workers."
     cores = case.job.system.cores if case.job.system else None
@@ -171,13 +182,13 @@ def oversubscribed(case: Case) -> Iterator[Finding]:
     if loop is None or not cores or loop.load.readings < FEWEST_READINGS:
         return
     load, ranks = loop.load, len(case.job.ranks)
-    used, busy = load.job / load.readings, (load.job + load.queued) / load.readings
+    busy = (load.job + load.queued) / load.readings
     loader = predict.loader_of(case.rank, loop) or Loader()
     threads = 1 if case.on_device else case.rank.info.threads
     started = ranks * (threads + loader.num_workers)
     if 2 * load.throttled > load.readings:  # a quota stops threads without queueing them
         busy = max(busy, ranks * threads)
-    if used < 0.8 * cores or busy < case.limits["oversubscribed"] * max(cores, 1):
+    if not observed.fills(load, cores) or busy < case.limits["oversubscribed"] * max(cores, 1):
         return
 
     each, gain = max(1, int(cores / ranks)), None

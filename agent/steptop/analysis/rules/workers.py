@@ -85,9 +85,7 @@ def slow_sample(case: Case) -> Iterator[Finding]:
         usual = f"a whole batch usually takes {units.duration_us(median(usual_us.values()))}"
         if samples:
             cause = f"Sample {index} took {units.duration_us(samples[0][1].max_us)}; {usual}."
-            advice = (
-                f"Time dataset[{index}] by itself, then repair, shrink or leave out that sample."
-            )
+            advice = f"Time loader.dataset[{index}] by itself, then repair, shrink or leave it out."
         else:
             cause = f"{count:,} of {batches:,} took up to {units.duration_us(slowest_us)}; {usual}."
             advice = "Look for huge samples, retries or the opening of shards in the dataset."
