@@ -5,7 +5,7 @@ python docs/screenshot.py
 
 import asyncio
 import contextlib
-import io
+import html
 import os
 import re
 import signal
@@ -15,10 +15,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.terminal_theme import TerminalTheme
-
 from steptop.wire.addresses import live_runs
 from steptop_tui.app import WatchApp
 from steptop_tui.display import DisplayOptions
@@ -27,10 +23,18 @@ from steptop_tui.sources.player import Player
 
 DEMO = "starved"
 STEPS = 60
-SIZE = (120, 36)
+SIZE = (120, 34)
 TIMEOUT_S = 120
 PICTURE = Path(__file__).with_name("screen.svg")
-THEME = TerminalTheme((16, 20, 24), (220, 223, 228), [(0, 0, 0)] * 8)
+FOREGROUND, BACKGROUND = "#dcdfe4", "#101418"
+WIDE, HIGH, MARGIN = 8, 16, 10  # a cell, and the border around all of them
+# Fonts disagree on these, so they are drawn, as a good terminal does. From a cell's top left.
+STROKES = {
+    "─": "m0 8h8", "│": "m4 0v16", "╭": "m8 8q-4 0-4 4v4", "╮": "m0 8q4 0 4 4v4",
+    "╰": "m8 8q-4 0-4-4v-4", "╯": "m0 8q4 0 4-4v-4", "┼": "m0 8h8m-4-6v12",
+    "━": "m0 7h8m-8 1h8m-8 1h8", "┿": "m0 7h8m-8 1h8m-8 1h8m-4-7v12",
+}  # fmt: skip
+BRAILLE = ((1, 2), (1, 6), (1, 10), (5, 2), (5, 6), (5, 10), (1, 14), (5, 14))
 
 
 async def until(job, holds):
@@ -53,30 +57,60 @@ async def capture(job):
             return [app.canvas.render_line(y) for y in range(SIZE[1])]
 
 
+def colours(style):
+    front, back = (
+        colour.get_truecolor().hex if colour and not colour.is_default else default
+        for colour, default in ((style.color, FOREGROUND), (style.bgcolor, BACKGROUND))
+    )
+    return (back, front) if style.reverse else (front, back)
+
+
+def rectangle(x, y, width, height, fill):
+    return f'<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{fill}"/>'
+
+
+def shapes(text, style, left, y):
+    front, back = colours(style)
+    if back != BACKGROUND:
+        yield rectangle(left, y, WIDE * len(text), HIGH, back)
+    path = ""
+    for n, character in enumerate(text):
+        x, code = left + WIDE * n, ord(character)
+        if character in STROKES:
+            path += f"M{x} {y}{STROKES[character]}"
+        elif "⠀" <= character <= "⣿":
+            dots = (dot for bit, dot in enumerate(BRAILLE) if code >> bit & 1)
+            path += "".join(f"M{x + across} {y + down}h2" for across, down in dots)
+        elif "▁" <= character <= "▇":
+            height = HIGH * (code - ord("▁") + 1) // 8
+            yield rectangle(x, y + HIGH - height, WIDE, height, front)
+        elif "▉" <= character <= "▏":
+            yield rectangle(x, y, WIDE * (ord("▏") + 1 - code) // 8, HIGH, front)
+    if path:
+        yield f'<path d="{path}" stroke="{front}" stroke-width="1.5" fill="none"/>'
+    if "█" in text or "▓" in text:
+        yield rectangle(left, y, WIDE * len(text), HIGH, front)
+    weight = ' font-weight="bold"' if style.bold else ""
+    for word in re.finditer("[^ ─-▟⠀-⣿]+", text):
+        at = f'x="{left + WIDE * word.start()}" y="{y + 12}" textLength="{WIDE * len(word[0])}"'
+        yield f'<text {at} fill="{front}"{weight}>{html.escape(word[0])}</text>'
+
+
 def as_svg(lines):
-    console = Console(width=SIZE[0], file=io.StringIO(), record=True, color_system="truecolor")
-    console.print(Segments([one for line in lines for one in (*line, Segment.line())]), end="")
-    svg = console.export_svg(title=f"steptop demo {DEMO}", theme=THEME, unique_id="screen")
-    svg = re.sub(r"@font-face \{.*?\}\s*", "", svg, flags=re.DOTALL)  # nothing is fetched
-    svg = svg.replace("Fira Code,", "Menlo, DejaVu Sans Mono, Consolas,")
-    return re.sub(
-        r'<text ([^>]*?) x="([\d.]+)" (y="[\d.]+") textLength="([\d.]+)"[^>]*>(.*?)</text>',
-        pin,
-        svg,
-    )
-
-
-def pin(match):
-    """Puts each braille or block character in its cell, since fonts disagree on their widths."""
-    attributes, left, y, length, text = match.groups()
-    characters = re.findall(r"&#?\w+;|.", text)
-    if not re.search("[\u2580-\u28ff]", text):
-        return match[0]
-    pitch = float(length) / len(characters)
-    cells = (
-        f'<tspan x="{float(left) + n * pitch:.0f}">{c}</tspan>' for n, c in enumerate(characters)
-    )
-    return f"<text {attributes} {y}>{''.join(cells)}</text>"
+    width, height = WIDE * SIZE[0] + 2 * MARGIN, HIGH * SIZE[1] + 2 * MARGIN
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-size="13.3" '
+        'font-family="Menlo, DejaVu Sans Mono, Consolas, monospace">',
+        f"<title>steptop demo {DEMO}</title>",
+        f'<rect width="{width}" height="{height}" rx="8" fill="{BACKGROUND}"/>',
+        '<g shape-rendering="crispEdges">',
+    ]
+    for row, line in enumerate(lines):
+        left = MARGIN
+        for text, style, _ in line:
+            parts += shapes(text, style, left, MARGIN + HIGH * row)
+            left += WIDE * len(text)
+    return "\n".join([*parts, "</g></svg>\n"])
 
 
 def main():

@@ -80,6 +80,7 @@ class Controls:
             "job": self._interrupt is not None and playback.link != "ended",
             "ranks": run.ranks > 1,
             "loops": len(run.loops) > 1,
+            "behind": not playback.following,
             "past": not playback.following or playback.link == "ended",
             "page": bool(self.pages),
         }[when]

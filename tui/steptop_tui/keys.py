@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from steptop_tui.widgets.rows import Action
 
-# When a key applies. "job": we started the job, and it runs. "past": not at the live edge.
-When = Literal["always", "job", "ranks", "loops", "past", "page"]
+# When a key applies. "job": we started the job, and it runs. "behind": the view does not show
+# the latest moment. "past": that, or the run has ended.
+When = Literal["always", "job", "ranks", "loops", "behind", "past", "page"]
 
 VIEWS = ("Overview", "Workers", "Epochs", "Timeline", "System", "Ranks", "Output")
 _NAMES = {
@@ -41,6 +42,8 @@ KEYS = (
     Key("? h", ("help",), "Help, and what this view's figures mean", "help"),
     Key("escape", ("back",), "Go back", "back", hint_when="page"),
     Key("space", ("pause",), "Pause or play; collection goes on", "pause"),
+    Key("home", ("start",), "Go to the start"),
+    Key("end", ("end",), "Go to the end, or back to live", "latest", hint_when="behind"),
     Key("w", ("zoom", -1), "Zoom in", "zoom"),
     Key("s", ("zoom", 1), "Zoom out", "zoom"),
     Key("a", ("pan", -1), "Pan to earlier", "pan"),
@@ -54,12 +57,10 @@ KEYS = (
     Key("]", ("step", 1), "One step forward", "step", hint_when="past"),
     Key("-", ("speed", -1), "Play slower", "speed", hint_when="past"),
     Key("+ =", ("speed", 1), "Play faster", "speed", hint_when="past"),
-    Key("home", ("start",), "Go to the start"),
-    Key("end", ("end",), "Go to the end, or back to live", "latest", hint_when="past"),
     Key("g", ("ask_step",), "Go to a step", "go to", hint_when="past"),
     Key("n", ("alert", 1), "Go to where the next finding began", "finding", hint_when="past"),
     Key("N", ("alert", -1), "Go to where the previous one began", "finding", hint_when="past"),
-    Key("tab shift+tab", ("focus",), "Move to the next box or finding", "next"),
+    Key("tab", ("focus",), "Move to the next box or finding", "next"),
     Key("r", ("rank", 1), "Watch the next rank", "rank", when="ranks"),
     Key("R", ("rank", -1), "Watch the previous rank", when="ranks"),
     Key("l", ("loop",), "Watch the next loop, such as evaluation", "loop", when="loops"),

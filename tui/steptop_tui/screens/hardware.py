@@ -21,8 +21,8 @@ DEVICE_TERMS = (
      "the timing proves. Only the range shows when it is too wide for an estimate."),
     ("driver", "The driver's own utilization figure (NVML or ioreg), for all processes."),
     ("idle", "The rest of the device's time, by what it waited for."),
-    ("memory", "Of a device: what torch has allocated, out of the limit. Of the host: the job's "
-     "processes together, shared pages counted once."),
+    ("memory", "Of a device: what torch has allocated, out of the limit. Of the host (ram): the "
+     "job's processes together, shared pages counted once."),
     ("cpu", "Cores that the job keeps busy, out of those that its affinity and quota allow."),
 )  # fmt: skip
 
@@ -34,7 +34,7 @@ def device_box(device: Device, area: Area, system: SystemReading | None = None) 
     if system:
         cpu, memory = _host_facts(system, 1, inner)[:2]
         at = 3 if device.memory or device.driver else 1  # ahead of figures that are unknown
-        pairs[at:at] = [("host", memory[1]), cpu]
+        pairs[at:at] = [("ram", memory[1]), cpu]
     title = [text("Device", "bold"), gap(), dim(device.model or device.name)]
     foot = [dim("busy includes waits for other ranks")] if device.communicates else []
     return box(title, facts(pairs, LABEL), area.width, area.height, foot=foot or _age(area))

@@ -42,6 +42,7 @@ class OverviewView(View[Overview]):
 
     def draw(self, figures: Overview, area: Area) -> Block:
         width, height = area.width, area.height
+        self.findings.count = len(area.run.findings)
         bottom = 6 if height < 28 else 8 if height < 42 else 10
         most = height - bottom - _LOWEST_CHART - 1
         if height < 28:  # the findings give up rows before a phase loses its own
@@ -119,7 +120,7 @@ class OverviewView(View[Overview]):
         low = 6 if run.findings else 0
         tail = min(len(run.last_output) + 2, height - low - 6) if run.last_output else 0
         lines = [[text(line)] for line in run.last_output[len(run.last_output) + 2 - tail :]]
-        self.findings.window(len(run.findings), 1)
+        self.findings.count = len(run.findings)
         return [
             *message_box(self.title, headline, run.error or detail, width, height - tail - low),
             *(box("Output", lines, width, tail) if tail else []),
