@@ -178,7 +178,7 @@ def _loop(host: JobState, rank: RankState, loop: LoopState) -> Report:
         "kind": loop.kind,
         "steps": loop.steps,
         "samples": loop.samples,
-        "optimizer_steps": loop.counted_optimizer_steps,
+        "optimizer_steps": _optimizer_steps(rank, loop),
         "phases": _phases(loop.phases),
         "passes": [_pass(rank.passes[one]) for one in loop.passes if one in rank.passes],
         "workers": _workers(loop),
@@ -207,6 +207,12 @@ def _loop(host: JobState, rank: RankState, loop: LoopState) -> Report:
             for one in feeders
         ],
     }
+
+
+def _optimizer_steps(rank: RankState, loop: LoopState) -> int | None:
+    """Unknown where a compiled function or a missing probe may have hidden them."""
+    hidden = phases.COMPILED in loop.phases or "optimizer" in rank.info.probes_off
+    return loop.optimizer_steps or (None if hidden and loop.kind == "train" else 0)
 
 
 def _first_step_us(loop: LoopState) -> int | None:
