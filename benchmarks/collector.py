@@ -52,7 +52,7 @@ class Rank:
         self._socket.connect(addresses.agent_address(folder))
         self._at_ns = now = time.perf_counter_ns()
         notes = [
-            messages.Identity(entries.RankInfo(rank, self._process.pid, world_size), True, now),
+            messages.Identity(entries.RankInfo(rank, self._process.pid, world_size), True, now, []),
             entries.Site(1, "train.py", 10),
             messages.Pass(1, now, 1, 1, "Images", entries.Loader(batch_size=32)),
         ]

@@ -1,6 +1,6 @@
 """top for a PyTorch training loop.
 
-The names here are the public interface. Each is loaded on first use, so that importing the
+The names here are the public interface. Those that need torch are loaded on first use, so that importing the
 package costs nothing.
 """
 
@@ -9,11 +9,11 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from steptop.runtime.marks import log, now, phase, step
 from steptop.version import __version__
 
 if TYPE_CHECKING:
     from steptop.api import Run, watch
-    from steptop.runtime.marks import log, now, phase, step
     from steptop.tuning.api import tune
 
 __all__ = ["Run", "__version__", "log", "now", "phase", "step", "tune", "watch"]
@@ -21,10 +21,6 @@ __all__ = ["Run", "__version__", "log", "now", "phase", "step", "tune", "watch"]
 _HOMES = {
     "Run": "steptop.api",
     "watch": "steptop.api",
-    "log": "steptop.runtime.marks",
-    "now": "steptop.runtime.marks",
-    "phase": "steptop.runtime.marks",
-    "step": "steptop.runtime.marks",
     "tune": "steptop.tuning.api",
 }
 

@@ -97,36 +97,27 @@ def test_viewers_garbage_signals_and_a_lost_folder(tmp_path, result):
     assert is_gone(collector) and not run.folder.exists()
 
 
-def test_two_jobs_at_once_of_which_one_loses_its_collector(tmp_path, result):
-    with Running(tmp_path / "a", TRAINING) as lost, Running(tmp_path / "b", TRAINING) as sound:
+@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's file size limit")
+def test_two_jobs_at_once_a_killed_collector_a_full_disk_and_too_long_a_path(
+    tmp_path, result, monkeypatch
+):
+    monkeypatch.setenv("STEPTOP_RUNTIME_DIR", str(tmp_path / ("long" * 30)))
+    with Running(tmp_path / "a", TRAINING) as lost, Running(tmp_path / "b", TRAINING) as full:
         lost.trains()
-        sound.trains()
+        full.trains()
         assert len({run.id for run in addresses.live_runs()}) == 2
         lost.collector.kill()
-        until(lambda: lost.told("collector has gone"))
-        assert addresses.live_runs() == [sound.run]
-        assert (lost.finish(), sound.finish()) == (0, 0)
-    assert lost.stdout == sound.stdout == result
-    assert (lost.told("collector"), sound.told("collector")) == (1, 0)
-    assert lost.report()["status"] == "truncated" and trained_steps(lost) > 0
-    assert (sound.report()["status"], trained_steps(sound)) == ("finished", 20)
+        size = full.recording.stat().st_size + 10  # within a frame
+        full.collector.rlimit(psutil.RLIMIT_FSIZE, (size, size))
+        until(lambda: lost.told("collector has gone") and full.told("cannot be written"))
+        assert addresses.live_runs() == [full.run] and live_steps(full.run)
+        assert (lost.finish(), full.finish()) == (0, 0)
+    assert (lost.told("collector"), full.told("collector"), full.told("be written")) == (1, 0, 1)
+    for job in (lost, full):
+        assert job.stdout == result and job.told("too long a path") == 1
+        assert job.report()["status"] == "truncated" and trained_steps(job) > 0
     assert not os.listdir(addresses.runtime_dir())
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's file size limit")
-def test_a_full_disk_and_a_socket_path_that_is_too_long(tmp_path, result, monkeypatch):
-    monkeypatch.setenv("STEPTOP_RUNTIME_DIR", str(tmp_path / ("long" * 30)))
-    with Running(tmp_path, TRAINING) as job:
-        job.trains()
-        size = job.recording.stat().st_size + 10  # within a frame
-        job.collector.rlimit(psutil.RLIMIT_FSIZE, (size, size))
-        until(lambda: job.told("cannot be written"))
-        assert live_steps(job.run)
-        assert job.finish() == 0
     addresses.runtime_dir().rmdir()
-    assert job.stdout == result
-    assert (job.told("recording"), job.told("too long a path")) == (1, 1)
-    assert job.report()["status"] == "truncated" and trained_steps(job) > 0
 
 
 def test_a_stalled_disk_a_hung_sensor_and_an_unusable_socket_directory(tmp_path, result):

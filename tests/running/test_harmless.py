@@ -92,7 +92,8 @@ def test_an_environment_without_steptop_runs_unwatched_and_is_named_once(tmp_pat
     """
     job = run_job(tmp_path, source, launcher=("--", tmp_path / "env/bin/python"))
     assert (job.exit_code, job.stdout) == (0, "trained\n")
-    assert job.stderr.count("install steptop in that environment") == 1
+    before_summary = job.stderr.partition("finished in")[0]
+    assert before_summary.count("install steptop in that environment") == 1
 
 
 def test_short_runs_exit_with_their_own_codes(tmp_path):

@@ -25,6 +25,14 @@ def test_a_finding_alerts_once_and_again_only_after_it_cleared():
     assert raised == [[HANG], [], [], [], [], [HANG]]
 
 
+def test_a_finding_alerts_again_when_it_turns_critical():
+    warning, critical = (Finding("memory-growth", one, "", "") for one in ("warning", "critical"))
+    rounds = iter([[warning], [critical], [warning], [critical]])
+    watcher = alerts.Alerts(lambda hosts: next(rounds))
+    raised = [watcher.check(JobState(now_us=second * 10**6)) for second in range(4)]
+    assert raised == [[warning], [critical], [], []]
+
+
 def test_the_rules_rest_between_ticks_unless_a_rank_stalls():
     calls = []
     watcher = alerts.Alerts(lambda hosts: calls.append(hosts[0].now_us) or [])

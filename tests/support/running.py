@@ -9,9 +9,10 @@ from pathlib import Path
 import psutil
 
 from steptop.analysis.replay import load_state
+from steptop.analysis.report import report
 from steptop.wire import addresses
 from steptop.wire.recording import RecordingError
-from support.jobs import STEPTOP, report_of, write_script
+from support.jobs import STEPTOP, write_script
 
 # The model's steps do not depend on how long the test takes: it waits in a loop of its own.
 TRAINING = """
@@ -153,7 +154,7 @@ class Running:
         return self.process.wait(120)
 
     def report(self):
-        return report_of(self.recording)
+        return report([load_state(self.recording)])
 
     def _child(self, words):
         def find():

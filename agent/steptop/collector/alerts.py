@@ -14,16 +14,17 @@ from steptop.wire.entries import Alert
 SHORTEST_PAUSE_US = 400_000
 LONGEST_PAUSE_US = 900_000
 CORE_SHARE = 0.005
+_SEVERITIES = ("info", "warning", "critical")
 
 
 class Alerts:
     def __init__(self, rules: Callable[[Sequence[JobState]], list[Finding]] = diagnose) -> None:
         self._rules = rules
-        self._raised: set[object] = set()
+        self._raised: dict[object, int] = {}  # the worst severity of each key so far
         self._due_us = 0
 
     def check(self, state: JobState, *, now: bool = False) -> list[Finding]:
-        """The findings that have begun since the last call."""
+        """The findings that have begun, or grown more severe, since the last call."""
         stalled = any(rank.stalls and not rank.stalls[-1].over for rank in state.ranks.values())
         if state.now_us < self._due_us and not (now or stalled):
             return []
@@ -33,11 +34,14 @@ class Alerts:
         affordable_us = int((time.thread_time() - began_s) * 1e6 / CORE_SHARE)
         self._due_us = min(self._due_us, state.now_us + max(affordable_us, SHORTEST_PAUSE_US))
 
-        # A hang that has cleared may come back, and that is news again.
-        self._raised -= {finding.key for finding in findings if finding.resolved}
-        current = {finding.key: finding for finding in findings if not finding.resolved}
-        fresh = [finding for key, finding in current.items() if key not in self._raised]
-        self._raised.update(current)
+        fresh = []
+        for finding in findings:
+            severity = _SEVERITIES.index(finding.severity)
+            if finding.resolved:  # a hang that has cleared may come back, and that is news again
+                self._raised.pop(finding.key, None)
+            elif severity > self._raised.get(finding.key, -1):
+                self._raised[finding.key] = severity
+                fresh.append(finding)
         return fresh
 
 

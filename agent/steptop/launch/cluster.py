@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -50,4 +49,6 @@ def _number(environ: Mapping[str, str], *names: str) -> int:
 
 
 def _key(*parts: object) -> str:
+    import hashlib  # most jobs need no key, and start sooner without
+
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
