@@ -20,8 +20,8 @@ BUFFER_BYTES = 16 * 2**20
 STALLED_US = 10_000_000
 # A keyframe is due when folding from the last one would slow a seek, but keyframes may take only
 # a part of the file.
-KEYFRAME_WEIGHT = 50_000
-TICK_BYTES_PER_KEYFRAME_BYTE = 3
+KEYFRAME_WEIGHT = 42_000
+TICK_BYTES_PER_KEYFRAME_BYTE = 3.5
 _PRIVATE = 0o600
 
 
