@@ -150,12 +150,6 @@ class LoopState(Struct):
         return "load" if phases.MODEL.isdisjoint(self.phases) else "eval"
 
     @property
-    def counted_optimizer_steps(self) -> int | None:
-        """Unknown where a compiled function may have hidden them."""
-        hidden = self.kind == "train" and phases.COMPILED in self.phases
-        return self.optimizer_steps or (None if hidden else 0)
-
-    @property
     def cost_us(self) -> int:
         return sum(times.cost_us for times in self.phases.values())
 

@@ -27,12 +27,27 @@ _END_COMPILED = marks.word(marks.END, marks.COMPILED)
 
 
 def install(patches: Patches) -> None:
+    if torch.__version__ < "2.2":
+        _install_silencing(patches)
     patches.install_after_import("torch._dynamo", "recompiles", _install_compiler)
     patches.install_after_import("torch._dynamo", "compiled functions", _install_calls)
 
 
 def _install_compiler(patches: Patches) -> None:
     patches.wrap(sys.modules["torch._dynamo.convert_frame"], "_compile", _timed_compiler)
+
+
+def _install_silencing(patches: Patches) -> None:
+    def told(original: Function) -> Function:
+        def timed_call(*args: Any, **kwargs: Any) -> Any:
+            patches.switched_off(
+                "optimizer", "torch 2.1 drops its hooks once torch.compile is used"
+            )
+            return original(*args, **kwargs)
+
+        return timed_call
+
+    patches.wrap(torch, "compile", told)
 
 
 def _timed_compiler(original: Function) -> Function:

@@ -132,10 +132,11 @@ class Loaders:
                         fetcher = reading.attach_timer()
                 batch = original(iterator)
                 first = batch[0] if type(batch) is list and batch else batch
-                if reading.measured and type(first) is Tensor and not first.is_nested:
-                    end = FETCHED | (first.size(0) if first.ndim else 0) << BITS
-                else:
-                    end = FETCHED | (reading.measure(batch) or 0) << BITS
+                try:
+                    size = first.shape[0] if reading.measured and type(first) is Tensor else None
+                except (IndexError, RuntimeError):  # a scalar, or a nested tensor
+                    size = None
+                end = FETCHED | (size or reading.measure(batch) or 0) << BITS
                 return batch
             except BaseException as error:
                 if isinstance(error, StopIteration):

@@ -23,7 +23,7 @@ def hide_own_frame(error: BaseException) -> None:
 
 class Patches:
     def __init__(self, switched_off: Callable[[str, str], None]) -> None:
-        self._switched_off = switched_off
+        self.switched_off = switched_off
         self._undo: list[Callable[[], object]] = []
         self._awaited: dict[str, list[tuple[str, Installer]]] = {}
         self._finding = False
@@ -35,7 +35,7 @@ class Patches:
             installer(self)
         except Exception as error:
             self._undo_down_to(kept)
-            self._switched_off(probe, f"{type(error).__name__}: {error}")
+            self.switched_off(probe, f"{type(error).__name__}: {error}")
 
     def install_after_import(self, module: str, probe: str, installer: Installer) -> None:
         if module in sys.modules:
