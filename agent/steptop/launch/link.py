@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import queue
 import shlex
-import signal
 import socket
 import subprocess
 import sys
@@ -146,9 +145,13 @@ class Link:
 
     def _wake(self) -> None:
         """A stopped collector could neither answer nor finish the recording."""
+        import psutil  # not before the job has started
+
         if not self._over.is_set():
-            with suppress(OSError):
-                os.kill(self.run.collector_pid, signal.SIGCONT)
+            with suppress(psutil.Error):
+                collector = psutil.Process(self.run.collector_pid)
+                if collector.status() == psutil.STATUS_STOPPED:  # a busy one would think it was
+                    collector.resume()
 
     def _read(self, tell: Tell, ring: bool) -> None:
         pending = b""
