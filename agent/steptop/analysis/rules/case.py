@@ -55,10 +55,12 @@ class Case:
         known = (self.job.sites[site] for site in sites if site in self.job.sites)
         return tuple(f"{s.path}:{s.line} in {s.function}: {s.text}".rstrip(": ") for s in known)
 
+    def users_sites(self, sites: list[int]) -> list[int]:
+        return [site for site in sites if site in self.job.sites and self.job.sites[site].users]
+
     def users_site(self, sites: list[int]) -> int:
         """The innermost line of a stack that is the user's own."""
-        known = self.job.sites
-        return next((site for site in reversed(sites) if site in known and known[site].users), 0)
+        return next(reversed(self.users_sites(sites)), 0)
 
     def estimated(self, loop: LoopState | None = None) -> bool:
         """Whether costs come from the few steps that were timed on the device."""

@@ -17,6 +17,7 @@ from steptop.wire import phases
 FEWEST_STEPS = 10
 IN_STEP = 1.15  # ranks that wait for each other have about the same step time
 SHOWN_STACKS = 4
+SHOWN_FRAMES = 3
 _COLLECTIVES = "collectives"
 _WAITS = frozenset({phases.BACKWARD, phases.COMPILED, phases.PROBE, _COLLECTIVES})
 _STRAGGLER_ADVICE = {
@@ -204,12 +205,8 @@ def _desync(
     lost_us, cleared = patience.length_us(stall), patience.has_cleared(ahead, stall)
     steps = {peer: _steps_begun(peer, own) for peer, own in beside.items()}
     first, own = behind[0], beside[behind[0]]
-    who = f"rank {first.number}" + f" and {len(behind) - 1} more" * (len(behind) > 1)
+    who = _named([peer.number for peer in behind])
     state = "has ended" if own is None else "is stuck" if own.loop else "has left the loop"
-    stack: list[str] = []
-    for peer in [ahead, *behind][:SHOWN_STACKS]:
-        if one := beside[peer]:
-            stack += [f"rank {peer.number}, step {steps[peer]}:", *peer.frames(one.stack)]
     uneven = own is None or not own.loop
     if uneven:
         advice = "Give every rank the same number of batches, or wrap the loop in model.join()."
@@ -233,7 +230,7 @@ def _desync(
         catch="join() covers only the collectives that DistributedDataParallel makes itself."
         if uneven
         else None,
-        stack=tuple(stack),
+        stack=_stacks(beside),
         ongoing=not stall.over,
         resolved=cleared,
         evidence={
@@ -242,6 +239,26 @@ def _desync(
             "behind": [peer.number for peer in behind],
         },
     )
+
+
+def _stacks(beside: dict[Case, Stall | None]) -> tuple[str, ...]:
+    """The user's innermost frames, once for all the ranks that stand in the same place."""
+    places: dict[tuple[int, tuple[str, ...]], list[int]] = {}
+    for peer, stall in beside.items():
+        if stall:
+            sites = peer.users_sites(stall.stack) or [stall.site]
+            place = patience.steps_begun(stall), peer.frames(sites[-SHOWN_FRAMES:])
+            places.setdefault(place, []).append(peer.number)
+    rarest = sorted(places.items(), key=lambda item: len(item[1]))[:SHOWN_STACKS]
+    return tuple(
+        f"{_named(ranks)}, step {step:,}: {frame}"
+        for (step, frames), ranks in rarest
+        for frame in frames
+    )
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" + f" and {len(ranks) - 1} more" * (len(ranks) > 1)
 
 
 def _steps_begun(case: Case, stall: Stall | None) -> int:
