@@ -74,24 +74,28 @@ def predict(names):
     errors, slower, unapplied = [], 0, 0
     for name in names:
         before_s, findings = watched(name, {})
+        applied = []
         advised = [finding for finding in findings if finding["predicted_speedup"]]
         if not advised:
             row(name, ", ".join(f["rule"] for f in findings) or "none", "no figure", "-", "-", "-")
         for finding in advised:
             rule, predicted = finding["rule"], finding["predicted_speedup"]
-            fixes_loop = rule == WORKLOADS[name].fault
-            changes = {"fix": rule} if fixes_loop else finding["evidence"].get("settings")
+            in_code = rule in WORKLOADS[name].faults
+            changes = {"fix": rule} if in_code else finding["evidence"].get("settings")
             if not changes:
                 unapplied += 1
                 row(name, rule, "cannot be applied here", f"{predicted:.2f}x", "-", "-")
                 continue
+            if (changes, predicted) in applied:
+                continue
+            applied.append((changes, predicted))
             measured = before_s / watched(name, changes)[0]
             errors.append(abs(predicted / measured - 1))
             slower += measured < 1
             figures = f"{predicted:.2f}x", f"{measured:.2f}x", f"{predicted / measured - 1:+.0%}"
-            row(name, rule, "the loop" if fixes_loop else described(changes), *figures)
+            row(name, rule, "in the code" if in_code else described(changes), *figures)
     if not errors:
-        return verdict(not any(WORKLOADS[name].fault for name in names), "no change was advised.")
+        return verdict(not any(WORKLOADS[name].faults for name in names), "no change was advised.")
     return verdict(
         median(errors) <= MEDIAN_ERROR and max(errors) <= WORST_ERROR and not slower,
         f"over {len(errors)} changes the median error is {median(errors):.0%} (target "

@@ -1,6 +1,6 @@
 """The training jobs of advice.py: ``advice_job.py WORKLOAD [CHANGES]``.
 
-CHANGES is JSON: DataLoader's arguments, or ``{"fix": RULE}`` for a change to the loop. The job
+CHANGES is JSON: DataLoader's arguments, or ``{"fix": RULE}`` for a change to the code. The job
 knows nothing of steptop. It prints the seconds its epochs took, with start-up and teardown.
 """
 
@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, Dataset
 
 BATCH = 32
 workload = WORKLOADS[sys.argv[1]]
+changes = json.loads(sys.argv[2] if sys.argv[2:] else "{}")
+faults = set(workload.faults) - {changes.pop("fix", None)}
 torch.set_num_threads(workload.threads)
 if workload.sharing:
     torch.multiprocessing.set_sharing_strategy(workload.sharing)
@@ -34,7 +36,7 @@ class Samples(Dataset):
     def __getitem__(self, index):
         batch, place = divmod(index, BATCH)
         if place == 0:
-            slow = workload.every and batch % workload.every == 0
+            slow = "slow-sample" in faults and batch % 7 == 0
             time.sleep(workload.wait_s * (6 if slow else 1))
             compute(workload.cpu_s)
         return torch.full((workload.width,), index / len(self)), index % 4
@@ -44,33 +46,32 @@ def connect(_worker):
     time.sleep(workload.connect_s)
 
 
-def batches_of(loader, fix):
-    if workload.fault != "loader-restarted" or fix == workload.fault:
+def batches_of(loader):
+    if "loader-restarted" not in faults:
         yield from loader
     else:
         for _ in range(len(loader)):
             yield next(iter(loader))
 
 
-def train(model, device, settings, fix):
+def train(model, device, settings):
     loader = DataLoader(Samples(), BATCH, worker_init_fn=connect, **settings)
+    history = [number / 7 for number in range(40_000)]
     for _epoch in range(workload.epochs):
-        for x, y in batches_of(loader, fix):
-            loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
+        for x, y in batches_of(loader):
+            x, y = x.to(device), y.to(device)
+            loss = nn.functional.cross_entropy(model(x), y)
             model.zero_grad()
             loss.backward()
-            if workload.fault == "sync-stall":
-                if fix != workload.fault:
-                    loss.item()
-                time.sleep(workload.line_s)
-            elif workload.fault == "slow-code" and fix != workload.fault:
-                compute(workload.line_s)
+            if "sync-stall" in faults:
+                loss.item()
+            if "slow-code" in faults:
+                json.dumps(history)
     loss.item()
 
 
 def main():
-    settings = {**workload.settings, **json.loads(sys.argv[2] if sys.argv[2:] else "{}")}
-    fix = settings.pop("fix", None)
+    settings = {**workload.settings, **changes}
     if not settings.get("num_workers"):
         settings = {}
     if workload.device == "sim":
@@ -83,7 +84,7 @@ def main():
     model(torch.zeros(BATCH, width).to(device)).sum().backward()
     torch.zeros(1).to(device).item()
     began = time.perf_counter()
-    train(model, device, settings, fix)
+    train(model, device, settings)
     print(time.perf_counter() - began)
 
 

@@ -17,7 +17,6 @@ class Workload:
     settings: dict = field(default_factory=dict)  # of the loader as written
     wait_s: float = 0.0
     cpu_s: float = 0.0
-    every: int = 0  # one batch in so many waits six times as long
     connect_s: float = 0.0  # in each worker as it starts
     sharing: str | None = None
     device: str = "cpu"
@@ -26,8 +25,7 @@ class Workload:
     threads: int = 1
     batches: int = 40
     epochs: int = 3
-    fault: str | None = None  # in the loop, where no setting of the loader cures it
-    line_s: float = 0.0
+    faults: tuple = ()  # in the code, each named by the rule that should find it
     sweep: list = field(default_factory=lambda: grid([0, 1, 2, 4, 8]))
 
 
@@ -37,7 +35,7 @@ WORKLOADS = {
     "io-bound": Workload(wait_s=0.045),
     "cpu-bound": Workload(cpu_s=0.03),
     "threaded-step": Workload({"num_workers": 8}, cpu_s=0.008, threads=2),
-    "uneven-io": Workload({"num_workers": 1}, wait_s=0.025, every=7),
+    "uneven-io": Workload({"num_workers": 1}, wait_s=0.025, faults=("slow-sample",)),
     "startup-bound": Workload({"num_workers": 2}, wait_s=0.02, connect_s=1.1, batches=30),
     "teardown-bound": Workload(
         {"num_workers": 1, "multiprocessing_context": "spawn"},
@@ -50,7 +48,9 @@ WORKLOADS = {
     "device-starved": Workload(wait_s=0.1, batches=24, epochs=2, **SIM),
     "device-optimal": Workload(wait_s=0.015, batches=30, epochs=2, **SIM),
     "cpu-optimal": Workload({"num_workers": 1, "persistent_workers": True}, wait_s=0.004),
-    "restarted": Workload({"num_workers": 1}, epochs=2, fault="loader-restarted", sweep=[]),
-    "read-back": Workload(batches=30, epochs=2, fault="sync-stall", line_s=0.025, sweep=[], **SIM),
-    "slow-line": Workload(fault="slow-code", line_s=0.015, sweep=[]),
+    "restarted": Workload({"num_workers": 1}, epochs=2, faults=("loader-restarted",), sweep=[]),
+    "read-back": Workload(
+        batches=30, epochs=2, faults=("sync-stall", "slow-code"), sweep=[], **SIM
+    ),
+    "slow-line": Workload(faults=("slow-code",), sweep=[]),
 }

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 import steptop
 from steptop.tuning import guard
+from steptop.tuning.results import ASSUMED_BATCHES
 
 
 class Slow(Dataset):
@@ -120,7 +121,7 @@ def test_trials_that_crash_die_or_hang_are_rows():
     assert errors[0] is None and errors[4] is None
     assert errors[1] == "crashed: KeyError: 'no such label'"
     assert errors[2].startswith("crashed: RuntimeError: DataLoader worker")
-    assert errors[3] == "hung: no first batch in 4.0 s" or errors[3] == "hung: no batch in 4.0 s"
+    assert errors[3] == "hung: no first batch in 4.0 s"
     assert rows(result, 3)[0]["samples_per_s"] is None
     assert any("which worker it is in" in note for note in result["notes"])
 
@@ -162,6 +163,18 @@ def test_a_stream_that_splits_itself_may_have_workers():
     row = rows(result, 2)[0]
     assert not row["changes_data"]
     assert row["samples_per_s"] * row["epoch_s"] == pytest.approx(12)
+
+
+def test_a_worker_without_a_share_does_not_end_an_endless_stream():
+    class OneShard(IterableDataset):
+        def __iter__(self):
+            info = get_worker_info()
+            while not (info and info.id):
+                time.sleep(0.05)
+                yield 0
+
+    (row, *_) = rows(steptop.tune(DataLoader(OneShard()), workers=[2]), 2)
+    assert row["samples_per_s"] * row["epoch_s"] == pytest.approx(ASSUMED_BATCHES)
 
 
 def test_a_batch_size_that_the_step_cannot_take_is_a_row(capsys):

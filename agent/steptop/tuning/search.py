@@ -10,13 +10,14 @@ from statistics import fmean
 from msgspec import structs
 
 from steptop.analysis.predict.model import MOST_WORKERS, TIE, Pipeline
+from steptop.analysis.predict.observed import FRESH_INTERPRETER_S
 from steptop.tuning.results import Demand, Request, Settings, Trial, choose
 
 MOST_COUNTS = 8  # of workers, in one search
 WORKERS_A_CORE = 8
 CLOSE_CALL = 0.12  # a smaller gain is measured twice
 UNEVEN = 0.25  # batches vary enough for a longer queue to help
-FRESH_INTERPRETER_S = 1.0  # to start a worker that is not forked, until it has been measured
+QUICKEST_HANDOVER_S = 0.0003  # of a batch from a worker
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,7 @@ class Search:
     def _is_starved(self, trial: Trial) -> bool:
         """Whether the loop waits for batches, so that another worker could help."""
         run = self._measured[self._as_run(trial.settings)]
-        floor_s = max(self._demand.step_s, self._model().handover_s)
+        floor_s = max(self._demand.step_s, QUICKEST_HANDOVER_S)
         return run.batch_s > floor_s * (1 + TIE) and run.fetch_s > (
             trial.settings.num_workers * floor_s * 0.75 or floor_s * TIE
         )
@@ -235,6 +236,7 @@ class Search:
             passes=self._request.epochs,
             prefetch=self._start.prefetch_factor or 2,
             spread=calmest.spread,
+            handover_s=QUICKEST_HANDOVER_S,
         )
         costs = [
             ((run.startup_s - run.restart_s) / one.num_workers, run.teardown_s / one.num_workers)

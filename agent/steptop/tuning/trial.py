@@ -62,7 +62,9 @@ class Pass:
         if not self._arrivals:
             raise TuningError("the loader gave no batch")
         seen, pace_s = len(self._arrivals), self._pace_s(ended)
-        length = seen if seen < feed.limit else max(self._length or ASSUMED_BATCHES, seen)
+        # A worker whose share of a stream is empty loses batches too, while the others go on.
+        ran_out = not any(guard.iterator._workers_status) if workers else seen < feed.limit
+        length = seen if ran_out else max(self._length or ASSUMED_BATCHES, seen)
         startup_s = restart_s = self._arrivals[0] - began
         memory = self._memory_bytes(worker_pids(guard.iterator))
         teardown_s = 0.0
