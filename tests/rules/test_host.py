@@ -64,6 +64,12 @@ def test_an_explicit_collection_is_not_slow_code_as_well():
     assert host.only("gc-pauses").where == "train.py:9"
 
 
+def test_a_line_that_only_sets_off_collections_is_not_slow_code():
+    host = with_line(150, steps=60)
+    host.send(e.Collections(0, 1000, 8_000_000))
+    assert host.rules == ["gc-pauses"]
+
+
 @pytest.mark.parametrize(("pause_us", "rules"), [(2_000_000, ["gc-pauses"]), (1_700_000, [])])
 def test_automatic_collections(pause_us, rules):
     host = with_line(0, steps=400)

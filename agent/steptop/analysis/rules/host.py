@@ -33,7 +33,7 @@ def slow_code(case: Case) -> Iterator[Finding]:
             continue  # the model itself is among the lines
         total_us = predict.steady_us(loop) - hung_us(case, loop.id)
         for site, line in loop.lines.items():
-            if _is_slow(case, site, line, total_us, limit):
+            if _is_slow(case, site, line, total_us, limit) and not _mostly_collects(loop, line):
                 yield _slow_line(case, site, line, loop)
     if total_us := sum(loop.cost_us for loop in case.costed_loops):
         for site, line in case.rank.lines.items():
@@ -56,6 +56,12 @@ def _is_slow(case: Case, site: int, line: Line, total_us: int, limit: float) -> 
     noticeable = lost_us >= SHORTEST_LINE_US * line.count
     explained = is_collective(case, site) or case.code(site).startswith("gc.collect(")
     return repeats and noticeable and not explained
+
+
+def _mostly_collects(loop: LoopState, line: Line) -> bool:
+    """Automatic collections that the rest of the loop has no room for lie within this line."""
+    elsewhere_us = sum(times.host_us for times in loop.phases.values()) - line.host_us
+    return 0 in loop.gc and 2 * (loop.gc[0].host_us - elsewhere_us) >= line.host_us
 
 
 def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:
@@ -94,7 +100,7 @@ def gc_pauses(case: Case) -> Iterator[Finding]:
 
     If your code calls `gc.collect()`, the finding points at that line: tensors are freed without it
     unless they are part of a reference cycle. Otherwise `gc.freeze()` after setup takes the
-    long-lived objects out of every later collection.
+    long-lived objects out of every later collection, and a higher threshold makes them rarer.
     """
     for loop in case.costed_loops:
         paused_us = lost_us = sum(line.host_us for line in loop.gc.values())
@@ -103,8 +109,6 @@ def gc_pauses(case: Case) -> Iterator[Finding]:
         if not case.matters(lost_us, loop.cost_us, case.limits["gc-pauses"]):
             continue
         site, line = max(loop.gc.items(), key=lambda item: item[1].host_us)
-        # A collection that starts by itself lies inside some other phase, which one is not known.
-        phase = phases.OTHER if site else max(loop.phases, key=lambda p: loop.phases[p].cost_us)
         saved_us = lost_us * line.host_us / paused_us
         each = units.duration_us(line.host_us / max(line.count, 1))
         yield case.finding(
@@ -112,20 +116,20 @@ def gc_pauses(case: Case) -> Iterator[Finding]:
             f"Garbage collection takes {'up to ' * case.on_device}{case.loss(lost_us)}.",
             "Remove this gc.collect(), or call it once an epoch."
             if site
-            else "Call gc.freeze() once, after the dataset and the model are built.",
+            else "After building the dataset and the model, call gc.freeze() and raise gc's threshold.",
             site=site or loop.site,
             lost_us=lost_us,
-            gain=predict.gain_from_shorter_steps(case.rank, loop, phase, saved_us)
+            gain=predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, saved_us)
             if site and not case.on_device
             else None,
             cause=f"{'This line ran' if site else 'Python started'} "
             f"{units.counted(line.count, 'collection')} of {each} each.",
             change="if step % 1000 == 0:\n    gc.collect()"
             if site
-            else "gc.collect()\ngc.freeze()",
+            else "gc.freeze()\ngc.set_threshold(50_000)",
             catch="Tensors in reference cycles are freed later, so peak memory may rise."
             if site
-            else "Cycles among the frozen objects are never freed.",
+            else "Reference cycles are freed later, and those among the frozen objects never.",
             evidence={"collections": line.count, "explicit": bool(site)},
         )
 
