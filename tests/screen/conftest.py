@@ -1,6 +1,7 @@
 import pytest
 
 from steptop.analysis.finding import Finding
+from steptop.analysis.predict import Ceiling
 from support import story
 
 TEARDOWN = Finding(
@@ -44,13 +45,15 @@ def plain_terminal(monkeypatch):
 
 @pytest.fixture
 def fixed_findings(monkeypatch):
-    """So that rewording a rule does not change the screen's snapshots."""
+    """So that a change to a rule or a prediction does not change the screen's snapshots."""
 
     def diagnose(hosts):
         rules = {alert.rule for job in hosts for alert in job.alerts}
         found = [one for one in (HANG, TEARDOWN) if one.rule in rules]
         return [*found, COPY] if found else []
 
+    ceiling = Ceiling(1.4, 0.15, 107.0)
+    monkeypatch.setattr("steptop.analysis.snapshot.overview.ceiling", lambda *_: ceiling)
     monkeypatch.setattr("steptop_tui.feed.diagnose", diagnose)
     monkeypatch.setattr("steptop_tui.screens.findings.explain", "The manual on `{}`.".format)
 
