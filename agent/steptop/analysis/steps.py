@@ -31,15 +31,16 @@ def loop_of(rank: RankState, loop_id: int) -> LoopState:
 
 
 def step_cost_us(stretch: Stretch) -> int:
-    return sum(span.cost_us for span in stretch.spans if span.phase not in phases.NOT_STEP_TIME)
+    return sum([span.cost_us for span in stretch.spans if span.phase not in phases.NOT_STEP_TIME])
 
 
 def likely_busy_us(span: Span) -> int:
     """A model phase that ends with work still queued is taken to have kept the device busy."""
-    if span.call == AWAITS:
-        return span.cost_us
-    behind = span.busy_us >= min(span.cost_us, max(_CAUGHT_UP_US, _CAUGHT_UP_SHARE * span.cost_us))
-    return span.cost_us if behind and span.phase in phases.MODEL else span.busy_us
+    cost_us, busy_us = span.cost_us, span.busy_us
+    if span.phase in phases.MODEL:
+        behind = busy_us >= _CAUGHT_UP_US and busy_us >= _CAUGHT_UP_SHARE * cost_us
+        return cost_us if behind or span.call == AWAITS else busy_us
+    return busy_us
 
 
 def add_stretch(rank: RankState, stretch: Stretch, now_us: int) -> None:
@@ -48,8 +49,9 @@ def add_stretch(rank: RankState, stretch: Stretch, now_us: int) -> None:
     loop = loop_of(rank, stretch.loop) if stretch.loop else None
     on_device = rank.info.device != "cpu" and stretch.basis != HOST_ONLY
     _add_times(rank.phases, stretch.spans)
+    busy = None
     if loop:
-        _add_to_loop(rank, loop, stretch.pass_id, stretch.spans, on_device)
+        busy = _add_to_loop(rank, loop, stretch.pass_id, stretch.spans, on_device)
         if loop.steps:
             _add_lines(loop.lines, stretch.spans)
             if on_device:
@@ -70,13 +72,13 @@ def add_stretch(rank: RankState, stretch: Stretch, now_us: int) -> None:
                 loop_of(rank, one.loop).fed_us += span.cost_us
 
     if rank.steps:
-        own_us = sum(span.host_us for span in stretch.spans if span.phase != phases.IDLE)
+        own_us = sum([span.host_us for span in stretch.spans if span.phase != phases.IDLE])
         rank.longest_us = max(rank.longest_us, own_us)
     _follow_pauses(rank, loop, stretch)
     if loop:
         loop.optimizer_steps += stretch.optimizer_steps
         if stretch.step:
-            _add_step(rank, loop, stretch, now_us, on_device)
+            _add_step(rank, loop, stretch, now_us, busy)
 
 
 def _add_times(totals: dict[str, Times], spans: list[Span]) -> None:
@@ -90,26 +92,45 @@ def _add_times(totals: dict[str, Times], spans: list[Span]) -> None:
 
 def _add_to_loop(
     rank: RankState, loop: LoopState, pass_id: int, spans: list[Span], on_device: bool
-) -> None:
+) -> Busy | None:
     spans = [span for span in spans if span.phase != phases.IDLE]
     _add_times(loop.phases, spans)
-    if on_device:
-        _add_busy(loop.busy, spans)
     if one := rank.passes.get(pass_id):
         one.wall_us += sum([span.cost_us for span in spans])
+    if not on_device:
+        return None
+    busy = _busy(spans)
+    _add_busy(loop.busy, busy)
+    return busy
 
 
-def _add_busy(busy: Busy, spans: list[Span]) -> None:
+def _busy(spans: list[Span]) -> Busy:
+    total_us = low_us = likely_us = high_us = 0
+    idle_us: dict[str, int] = {}
     for span in spans:
+        cost_us, busy_us = span.cost_us, span.busy_us
+        total_us += cost_us
+        low_us += busy_us
+        if busy_us == cost_us:  # hidden or all busy, as most spans on a device are
+            likely_us += cost_us
+            high_us += cost_us
+            continue
+        likely = likely_busy_us(span)
         launches = span.phase not in phases.LAUNCH_NOTHING and span.call != WAITING
-        likely_us = likely_busy_us(span)
-        busy.total_us += span.cost_us
-        busy.low_us += span.busy_us
-        busy.likely_us += likely_us
-        busy.high_us += span.cost_us if launches else span.busy_us
-        if likely_us < span.cost_us:
+        likely_us += likely
+        high_us += cost_us if launches else busy_us
+        if likely < cost_us:
             cause = "host" if span.call == READBACK else _IDLE_CAUSES.get(span.phase, "host")
-            busy.idle_us[cause] = busy.idle_us.get(cause, 0) + span.cost_us - likely_us
+            idle_us[cause] = idle_us.get(cause, 0) + cost_us - likely
+    return Busy(total_us, low_us, likely_us, high_us, idle_us)
+
+
+def _add_busy(total: Busy, part: Busy) -> None:
+    total.total_us += part.total_us
+    total.low_us += part.low_us
+    total.likely_us += part.likely_us
+    total.high_us += part.high_us
+    _add_up(total.idle_us, part.idle_us)
 
 
 def _add_lines(lines: dict[int, Line], spans: list[Span]) -> None:
@@ -138,9 +159,11 @@ def _follow_readbacks(rank: RankState, loop: LoopState, spans: list[Span]) -> No
             line.idle_after_us += span.cost_us - likely_busy_us(span)
         elif span.call == READBACK and span.host_us > span.cost_us:
             site, waited_us = span.ref, span.host_us - span.cost_us
+        elif not waited_us:
+            continue
         elif span.phase in phases.MODEL and likely_busy_us(span) == span.cost_us:
             waited_us = 0
-        elif waited_us and site in loop.lines and span.phase not in phases.NOT_STEP_TIME:
+        elif site in loop.lines and span.phase not in phases.NOT_STEP_TIME:
             hidden_us = min(waited_us, span.cost_us - span.busy_us)
             loop.lines[site].idle_after_us += hidden_us
             waited_us -= hidden_us
@@ -180,7 +203,7 @@ def _end_pause(rank: RankState, loop: LoopState, pass_id: int) -> None:
 
 
 def _add_step(
-    rank: RankState, loop: LoopState, stretch: Stretch, now_us: int, on_device: bool
+    rank: RankState, loop: LoopState, stretch: Stretch, now_us: int, busy: Busy | None
 ) -> None:
     cost_us = step_cost_us(stretch)
     rank.steps += 1
@@ -201,13 +224,13 @@ def _add_step(
         _add_times(loop.warmup, stretch.spans)
         return
     loop.step_times.add(cost_us)
-    _add_to_history(loop, stretch, cost_us, on_device)
+    _add_to_history(loop, stretch, cost_us, busy)
     if len(loop.slowest) < KEPT_SLOWEST or cost_us > loop.slowest[-1].cost_us:
         loop.slowest.append(SlowStep(cost_us, loop.steps, stretch.start_us, now_us, rank.steps))
         loop.slowest = sorted(loop.slowest, key=lambda step: -step.cost_us)[:KEPT_SLOWEST]
 
 
-def _add_to_history(loop: LoopState, stretch: Stretch, cost_us: int, on_device: bool) -> None:
+def _add_to_history(loop: LoopState, stretch: Stretch, cost_us: int, busy: Busy | None) -> None:
     if not loop.history or loop.history[-1].steps >= loop.bucket_steps:
         if len(loop.history) == KEPT_BUCKETS:
             pairs = zip(loop.history[::2], loop.history[1::2], strict=True)
@@ -226,8 +249,8 @@ def _add_to_history(loop: LoopState, stretch: Stretch, cost_us: int, on_device: 
                 lines[span.ref] = lines.get(span.ref, 0) + span.cost_us
     if bucket.steps == loop.bucket_steps:
         _keep_top_lines(bucket)
-    if on_device:
-        _add_busy(bucket.busy, stretch.spans)
+    if busy:
+        _add_busy(bucket.busy, busy)
 
 
 def _merge(first: Bucket, second: Bucket) -> Bucket:
@@ -255,9 +278,5 @@ def _add_up(totals: dict[str, int], more: dict[str, int]) -> None:
 def total_busy(parts: list[Busy]) -> Busy:
     total = Busy()
     for part in parts:
-        total.total_us += part.total_us
-        total.low_us += part.low_us
-        total.likely_us += part.likely_us
-        total.high_us += part.high_us
-        _add_up(total.idle_us, part.idle_us)
+        _add_busy(total, part)
     return total
