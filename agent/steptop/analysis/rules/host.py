@@ -100,7 +100,7 @@ def gc_pauses(case: Case) -> Iterator[Finding]:
 
     If your code calls `gc.collect()`, the finding points at that line: tensors are freed without it
     unless they are part of a reference cycle. Otherwise `gc.freeze()` after setup takes the
-    long-lived objects out of every later collection, and a higher threshold makes them rarer.
+    long-lived objects out of later collections, and a higher threshold makes those rarer.
     """
     for loop in case.costed_loops:
         paused_us = lost_us = sum(line.host_us for line in loop.gc.values())
