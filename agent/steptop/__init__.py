@@ -1,7 +1,7 @@
 """top for a PyTorch training loop.
 
-The names here are the public interface. Those that need torch are loaded on first use, so that importing the
-package costs nothing.
+The names here are the public interface. Those that need torch are loaded on first use, so that
+importing the package costs nothing.
 """
 
 from __future__ import annotations

@@ -43,6 +43,8 @@ def run_with_screen(job: Job, link: Link, options: DisplayOptions, notices: list
     done = link.wait_until_done(say)
     output = done.get("output", "") if done else running.output_tail()
     write_error(last_output(output, failed=running.returncode != 0) + link.last_words())
+    if done and not done.get("last"):
+        say(f"the command has ended, but training goes on: steptop attach {link.run.id}")
     if running.returncode is None:
         say("the job has ended, but its exit code is unknown")
         return 2
