@@ -188,6 +188,10 @@ def test_more_torch_threads_than_cores():
     assert crowded(16, cpu=2.0, run_queue=9).only("oversubscribed").change.endswith("threads(2)")
 
 
+def test_far_too_many_torch_threads_count_on_a_busy_machine_too():
+    assert crowded(16, cpu=0.7, run_queue=7).rules == ["oversubscribed"]
+
+
 def test_a_quota_that_stops_the_threads():
     assert crowded(16, cpu=2.0, quota_throttled=0.9).rules == ["oversubscribed"]
 

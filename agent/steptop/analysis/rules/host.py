@@ -116,7 +116,7 @@ def gc_pauses(case: Case) -> Iterator[Finding]:
             f"Garbage collection takes {'up to ' * case.on_device}{case.loss(lost_us)}.",
             "Remove this gc.collect(), or call it once an epoch."
             if site
-            else "After building the dataset and the model, call gc.freeze() and raise gc's threshold.",
+            else "Call gc.freeze() after setup, and raise the collector's threshold.",
             site=site or loop.site,
             lost_us=lost_us,
             gain=predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, saved_us)

@@ -188,7 +188,9 @@ def oversubscribed(case: Case) -> Iterator[Finding]:
     started = ranks * (threads + loader.num_workers)
     if 2 * load.throttled > load.readings:  # a quota stops threads without queueing them
         busy = max(busy, ranks * threads)
-    if not observed.fills(load, cores) or busy < case.limits["oversubscribed"] * max(cores, 1):
+    most = case.limits["oversubscribed"] * max(cores, 1)
+    # Other programs make our threads queue too, but torch's alone can be too many in any case.
+    if busy < most or not (observed.fills(load, cores) or ranks * threads >= most):
         return
 
     each, gain = max(1, int(cores / ranks)), None
