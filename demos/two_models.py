@@ -16,24 +16,29 @@ STEP_S = 0.08
 args = hardware.options(__doc__, seconds=40)
 device = hardware.pick_device(args.device)
 rows, width = hardware.batch_shape(device, STEP_S)
-batches = args.seconds / STEP_S / 3.5
+loader = DataLoader(hardware.Batches(args.seconds / STEP_S / 3.5, (rows, width)), batch_size=None)
 criterion = torch.nn.CrossEntropyLoss()
 
 
-def train(name, layers):
-    loader = DataLoader(hardware.Batches(batches, (rows, width)), batch_size=None)
-    model = hardware.network(width, layers // 2 if args.fix else layers).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    copy_s = 0.0
-    for inputs, labels in loader:
+class Trainer:
+    def __init__(self, layers):
+        self.model = hardware.network(width, layers // 2 if args.fix else layers).to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05)
+        self.copy_ms = 0.0
+
+    def step(self, inputs, labels):
         began = time.perf_counter()
         inputs, labels = inputs.to(device), labels.to(device)
-        copy_s += time.perf_counter() - began
-        criterion(model(inputs), labels).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    print(f"{name} model: my timer says that a copy takes {copy_s / len(loader) * 1e3:.1f} ms")
+        self.copy_ms += (time.perf_counter() - began) * 1e3 / len(loader)
+        criterion(self.model(inputs), labels).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
 
-train("small", layers=4)
-train("large", layers=10)
+small, large = Trainer(layers=4), Trainer(layers=10)
+for batch in loader:
+    small.step(*batch)
+print(f"small model: my timer says that a copy takes {small.copy_ms:.1f} ms")
+for batch in loader:
+    large.step(*batch)
+print(f"large model: my timer says that a copy takes {large.copy_ms:.1f} ms")
