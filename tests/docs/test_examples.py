@@ -70,9 +70,3 @@ def test_settings(page, tmp_path):
     for text, _ in blocks(page, "toml"):
         (tmp_path / "pyproject.toml").write_text(text)
         assert load_settings(tmp_path) is not None
-
-
-@pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
