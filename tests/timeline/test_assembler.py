@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from steptop.analysis.fold import fold
 from steptop.analysis.state import JobState
+from steptop.timeline import notes
 from steptop.timeline.assembler import Assembler
 from steptop.wire import entries, marks, messages
 from support.agents import Agent, module
@@ -186,6 +187,52 @@ def test_a_process_that_never_trains_is_no_rank(host):
     agent.call(marks.word(marks.CHECKPOINT, 1))
     host.hear(agent, goodbye=True)
     assert host.state.ranks == {} and host.assembler.pids() == set()
+
+
+@pytest.mark.parametrize(
+    ("rank", "childs_rank", "daemon", "learns", "ranks"),
+    [
+        (None, None, True, False, 1),  # a pool that scores checkpoints
+        (0, 0, False, False, 1),  # it only inherited RANK
+        (None, None, True, True, 2),  # Hogwild
+        (None, 1, False, False, 2),  # mp.spawn, for inference
+    ],
+)
+def test_a_helper_is_a_rank_only_if_it_trains(host, rank, childs_rank, daemon, learns, ranks):
+    parent, child = Agent(rank=rank, pid=os.getppid()), Agent(rank=childs_rank)
+    child.notes[0].parent, child.notes[0].daemon = parent.pid, daemon
+    parent.learn()
+    host.hear(parent)
+    for _ in range(3):
+        child.learn() if learns else child.call(module(1, learning=False))
+    host.hear(child)
+    assert len(host.state.ranks) == ranks
+
+
+def test_collections_count_from_the_first_step_on(host):
+    agent = Agent()
+    agent.notes.append(entries.Collections(0, 100, 1000))
+    host.hear(agent)
+    one = agent.start()
+    for step in range(12):
+        agent.fetch(one)
+        agent.learn(forward=100)
+        agent.notes += [entries.Collections(0, 1, 1000)] * (step > 0)
+        host.hear(agent)
+    assert only_loop(host.hear(agent, goodbye=True)).gc[0].count == 11
+
+
+def test_old_passes_are_forgotten_though_the_device_is_always_behind(host):
+    agent = Agent(device="cuda:0", timing="events")
+    for _ in range(8):
+        for _ in range(100):
+            one = agent.start()
+            agent.fetch(one)
+            agent.learn()
+            agent.mark(marks.DROPPED, one)
+        rank = host.hear(agent, unread_ns=agent.now_ns - 10**6)
+    (process,) = host.assembler._processes.values()
+    assert rank.steps == 799 and len(process.rank._stepper.passes) <= notes.KEPT_PASSES
 
 
 def test_a_restarted_rank_goes_on_with_its_loop(host):

@@ -21,6 +21,8 @@ from steptop.wire.entries import Entry, Notice, Span, Stack, Stretch
 SILENT_US = 400_000
 GRACE_US = 200_000  # for messages that were on their way when a process died
 MAX_EARLY_MESSAGES = 2000
+MAX_EARLY_MARKS = 100_000
+MAX_EARLY_NOTES = 20_000
 MAX_PROCESSES = 4096
 
 _TRAINS = frozenset({marks.BACKWARD, marks.STEP, marks.OPTIMIZER})
@@ -32,6 +34,7 @@ class Process:
     liveness: Liveness
     heard_us: int = 0
     early: list[messages.Message] = field(default_factory=list)  # until it shows that it trains
+    early_marks: int = 0
     model_calls: int = 0
     rank: Rank | None = None
     retired: bool = False
@@ -114,18 +117,30 @@ class Assembler:
         process.model_calls += codes.count(marks.FORWARD) + codes.count(marks.COMPILED)
         if message.marks or any(not isinstance(n, Stack) for n in message.notes):
             process.early.append(message)
+            process.early_marks += len(codes)
         self._entries += [note for note in message.notes if isinstance(note, Notice)]
         loads = any(isinstance(note, messages.Pass) for note in message.notes)
-        if loads or process.model_calls > 1 or not _TRAINS.isdisjoint(codes):
+        infers = (loads or process.model_calls > 1) and not self._is_helper(process.identity)
+        if infers or not _TRAINS.isdisjoint(codes):
             process.rank = self._new_rank(process)
             for early in process.early:
                 process.rank.receive(early)
             process.early = []
-        elif len(process.early) > MAX_EARLY_MESSAGES:
+        elif len(process.early) > MAX_EARLY_MESSAGES or process.early_marks > MAX_EARLY_MARKS:
             first = process.early[0]
-            first.notes += [note for early in process.early[1:] for note in early.notes][:20_000]
-            first.notes, first.marks, first.lost = first.notes[:20_000], [], 1
-            process.early = [first]
+            notes = (note for early in process.early for note in early.notes)
+            first.notes = list(itertools.islice(notes, MAX_EARLY_NOTES))
+            first.marks, first.lost = [], 1
+            process.early, process.early_marks = [first], 0
+
+    def _is_helper(self, child: messages.Identity) -> bool:
+        """A pool's process or a rank's child, unless it has a rank besides the one it inherited."""
+        parent = self._processes.get(child.parent or 0)
+        if not child.ranked:
+            return child.daemon or bool(parent and parent.rank)
+        return bool(
+            parent and parent.identity.ranked and parent.identity.info.rank == child.info.rank
+        )
 
     def _new_rank(self, process: Process) -> Rank:
         identity = process.identity

@@ -12,6 +12,7 @@ from steptop.wire.entries import Entry, PassEnded, Span
 from steptop.wire.marks import BITS, CODE
 
 LONGEST_DRAFT = 4096  # spans
+LOOK_AHEAD = 2  # batches that a prefetching loader has read at its first step
 
 
 class Stepper:
@@ -208,9 +209,10 @@ class Stepper:
             return source is not None and (word == draft.root or source.loop is not one.loop)
         if word != draft.root:
             return False
-        if not one.waiting:  # one batch, taken to be trained on for ever
+        if not one.waiting:  # one batch or a list of all, taken to be trained on for ever
             is_peek = one.by_hand and one.batches == 1 and not one.loop.steps
-            return is_peek and bool(draft.optimizer_at)
+            is_cached = one.exhausted and one.depth == one.batches > LOOK_AHEAD
+            return bool((is_peek and draft.optimizer_at) or (is_cached and draft.backwards))
         accumulates = bool(draft.backwards) and not draft.optimizer_at
         return len(one.waiting) > 1 or one.exhausted or draft.was_split or accumulates
 

@@ -15,6 +15,7 @@ from steptop.wire import counters, messages
 from steptop.wire.entries import Entry, Fetch, Fetched, WorkerActivity, Workers, WorkerStatus
 
 MAX_WORKERS = 1024
+LONGEST_TEARDOWN_US = 600_000_000  # its end may never be heard of
 MAX_LISTED = 16  # in a tick, besides those with a sample that stands out
 
 _ACTIVITIES: dict[int, WorkerActivity] = {
@@ -162,7 +163,9 @@ class Crew:
         for worker in list(self.workers):
             if fetched := worker.read(self._rank, self._origin_us, now_us):
                 self._emit(fetched)
-            if last or worker.joined:
+            status = worker.status
+            overdue = status.activity == "exited" and now_us - status.since_us > LONGEST_TEARDOWN_US
+            if last or worker.joined or overdue:
                 worker.remove_files()
                 self.workers.remove(worker)
         statuses = [worker.status for worker in self.workers]

@@ -32,6 +32,8 @@ class Identity(Packed, tag=101):
     ranked: bool  # a launcher or torch.distributed gave the rank
     began_ns: int
     libraries: list[str]  # folders whose code is not the user's
+    parent: int | None = None  # if multiprocessing started it
+    daemon: bool = False  # as a pool's processes are
 
 
 class Pass(Packed, tag=102):
