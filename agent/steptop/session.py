@@ -93,7 +93,6 @@ class Session:
             self._dumps.close()
         self._sender = self._dumps = None
         recorder.devices.retire()
-        _inherited.append(dict(self._loaders.iterators.by_id))
         self._loaders.iterators.clear()
         self.info = RankInfo(0, os.getpid(), probes_off=self.info.probes_off)
         self._prepare(perf_counter_ns())
@@ -108,6 +107,8 @@ class Session:
                 from steptop.runtime.sender import Sender
 
                 self._dumps = StackDumps(self.folder)
+                self._pauses.forget()
+                self.info.threads = torch.get_num_threads()
                 fillers = (recorder.devices.fill, self._loaders.iterators.fill, self._pauses.fill)
                 self._ranked = identity.describe(self.info)
                 self._sender = Sender(self.folder, self._collector_pid, (self._fill, *fillers))
@@ -121,6 +122,8 @@ class Session:
         with suppress(RuntimeError, ValueError):  # the process group may be going just now
             self._ranked = identity.describe(self.info) or self._ranked
         note = Identity(self.info, self._ranked, self._began_ns, recorder.sites.libraries)
+        if parent := multiprocessing.parent_process():
+            note.parent, note.daemon = parent.pid, multiprocessing.current_process().daemon
         if (encoded := msgspec.msgpack.encode(note)) != self._announced:
             self._announced = encoded
             recorder.notes.appendleft(note)

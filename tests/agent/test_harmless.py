@@ -1,5 +1,6 @@
 """The job computes what it would have, whatever becomes of the agent."""
 
+import ctypes
 import gc
 import io
 import multiprocessing.process
@@ -8,8 +9,11 @@ import random
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +25,7 @@ import steptop
 from steptop import session
 from steptop.probes import batches, forward, passes
 from steptop.runtime import sampler
+from steptop.runtime.sites import Sites
 from support.jobs import cost, run_job
 from support.watching import shape, watching
 
@@ -62,7 +67,7 @@ def train(steps=6):
 
 def patchable():
     owners = (
-        nn.Module, torch, torch.serialization, torch.autograd, warnings, DataLoader,
+        gc, nn.Module, torch, torch.serialization, torch.autograd, warnings, DataLoader,
         dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter,
         multiprocessing.process.BaseProcess, torch._dynamo.convert_frame,
         torch._dynamo.eval_frame.OptimizeContext, torch.autograd.set_detect_anomaly,
@@ -170,3 +175,57 @@ def test_a_missing_private_name_switches_off_that_probe_alone(tmp_path, monkeypa
         train()
     assert "teardown" in job.rank["probes_off"] and "loader" not in job.rank["probes_off"]
     assert shape(job) == [("train", 6, 6)] and cost(job.loop("train"), "data") > 0
+
+
+def test_a_signal_during_a_garbage_collection_is_not_lost(tmp_path):
+    class Cycle:
+        pass
+
+    def handler(number, frame):
+        raise TimeoutError
+
+    # A finalizer in C, which leaves the signal for the first Python code after the collection.
+    send = ctypes.PyDLL(None)["raise"]
+    Cycle.__del__ = staticmethod(partial(send, int(signal.SIGUSR2)))
+    before = signal.signal(signal.SIGUSR2, handler)
+    others, gc.callbacks[:] = list(gc.callbacks), []  # Hypothesis has one in Python
+    try:
+        with watching(tmp_path):
+            train()
+            with pytest.raises(TimeoutError):
+                garbage = Cycle()
+                garbage.cycle = garbage
+                del garbage
+                gc.collect(1)
+                time.sleep(1)
+    finally:
+        gc.callbacks[:] = others
+        signal.signal(signal.SIGUSR2, before)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_trainer_that_holds_its_iterator_is_freed(tmp_path, workers):
+    class Trainer:
+        def __init__(self):
+            self.batches = iter(DataLoader(range(9), collate_fn=self.collate, num_workers=workers))
+
+        def collate(self, samples):
+            return samples
+
+    with watching(tmp_path) as job:
+        trainer = Trainer()
+        next(trainer.batches)
+        trainer = weakref.ref(trainer)
+        gc.collect()
+        assert trainer() is None
+    assert (cost(job.rank, "teardown") > 0) == bool(workers)
+
+
+@pytest.mark.parametrize("look", [sampler.sample, sampler.stack])
+def test_a_look_at_the_stack_keeps_no_tensor_alive(look):
+    def step():
+        tensor = torch.ones(1)
+        assert look(threading.get_ident(), Sites(lambda site: None))
+        return weakref.ref(tensor)
+
+    assert step()() is None and gc.isenabled()

@@ -3,66 +3,85 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections import deque
+from functools import partial
+from itertools import accumulate
 from time import perf_counter_ns
-from types import CodeType
+from typing import Any
 
-from steptop.probes.patches import Patches
-from steptop.runtime.calls import callees
+from steptop.probes.dynamo import is_compiling
+from steptop.probes.patches import Function, Patches
 from steptop.runtime.recorder import guarded, recorder
 from steptop.wire.entries import Collections
 from steptop.wire.messages import Message
 
 OLDEST_GENERATION = 2
-Place = tuple[CodeType, int, int]
+
+Totals = tuple[int, int]  # a count, and nanoseconds
+
+
+class Stopwatch:
+    """Its callback is made of C functions alone.
+
+    A signal that comes during a collection is handled in the first Python code to run. In a
+    callback, its KeyboardInterrupt or SystemExit would be printed and ignored.
+    """
+
+    def __init__(self) -> None:
+        self._sums = {moment: deque([(0, 0)], maxlen=1) for moment in ("start", "stop")}
+        adders = {}
+        for moment, latest in self._sums.items():
+            sums = enumerate(accumulate(iter(perf_counter_ns, None)), 1)
+            adders[moment] = property(partial(next, map(latest.append, sums)))
+        # It is called with the moment's name, and reading that attribute adds the time to its sum.
+        self.callback: Function = partial(getattr, type("Moments", (), adders)())
+
+    def totals(self) -> Totals | None:
+        """None during a collection."""
+        (started, starts_ns), (stopped, stops_ns) = self._sums["start"][0], self._sums["stop"][0]
+        return (stopped, stops_ns - starts_ns) if started == stopped else None
 
 
 class Pauses:
-    """The callback can interrupt any code, so it only notes; the sender reads the source."""
-
     def __init__(self) -> None:
-        self._began_ns = self._count = self._total_ns = 0
-        self._sent = (0, 0)
-        self._full: deque[tuple[int, Place, Place]] = deque(maxlen=1000)
+        self._stopwatch = Stopwatch()
+        self._told: Totals = (0, 0)
+        self._asked_for = False  # the script is in gc.collect()
 
     def install(self, patches: Patches) -> None:
-        gc.callbacks.append(self._notice)
+        gc.callbacks.append(self._stopwatch.callback)
         patches.on_removal(self._remove)
+        patches.wrap(gc, "collect", self._located)
 
     def _remove(self) -> None:
-        if self._notice in gc.callbacks:
-            gc.callbacks.remove(self._notice)
+        if self._stopwatch.callback in gc.callbacks:
+            gc.callbacks.remove(self._stopwatch.callback)
+
+    def forget(self) -> None:
+        self._told = self._stopwatch.totals() or self._told
 
     def fill(self, message: Message) -> None:
-        totals = (self._count, self._total_ns)
-        pauses = {0: [totals[0] - self._sent[0], totals[1] - self._sent[1]]}
-        self._sent = totals
-        while self._full:
-            pause_ns, caller, (code, _, line) = self._full.popleft()
-            explicit = any(name == "collect" for name, _ in callees(*caller))
-            site = recorder.sites.at(code.co_filename, line, code.co_name) if explicit else 0
-            pause = pauses.setdefault(site, [0, 0])
-            pause[:] = pause[0] + 1, pause[1] + pause_ns
-        for site, (count, pause_ns) in pauses.items():
-            if count:
-                recorder.notes.append(Collections(0, count, pause_ns // 1000, site, bool(site)))
+        self._tell(self._stopwatch.totals(), explicit=False)
 
-    def _notice(self, moment: str, info: dict[str, int]) -> None:
-        if moment == "start":
-            self._began_ns = perf_counter_ns()
-        elif self._began_ns and recorder.owner:
-            pause_ns = perf_counter_ns() - self._began_ns
-            if info["generation"] < OLDEST_GENERATION or not self._locate(pause_ns):
-                self._count += 1
-                self._total_ns += pause_ns
+    def _located(self, original: Function) -> Function:
+        def timed_call(generation: int = OLDEST_GENERATION) -> Any:
+            if is_compiling() or generation != OLDEST_GENERATION or not recorder.owner:
+                return original(generation)
+            self._tell(self._stopwatch.totals(), explicit=False)
+            try:
+                self._asked_for = True
+                found = original(generation)
+                self._tell(self._stopwatch.totals(), explicit=True)
+                return found
+            finally:
+                self._asked_for = False
+
+        return timed_call
 
     @guarded
-    def _locate(self, pause_ns: int) -> bool:
-        caller = sys._getframe(2).f_back
-        users = recorder.sites.users_frame(caller)
-        if caller is None or users is None:
-            return False
-        first, second = ((f.f_code, max(f.f_lasti, 0), f.f_lineno or 0) for f in (caller, users))
-        self._full.append((pause_ns, first, second))
-        return True
+    def _tell(self, totals: Totals | None, explicit: bool) -> None:
+        if totals and totals > self._told and explicit == self._asked_for:
+            (count, pause_ns), self._told = self._told, totals
+            site = recorder.sites.caller() if explicit else 0
+            pause_us = (totals[1] - pause_ns) // 1000
+            recorder.notes.append(Collections(0, totals[0] - count, pause_us, site, bool(site)))

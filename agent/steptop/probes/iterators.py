@@ -23,13 +23,19 @@ MAX_LISTED = 64
 
 
 class Reading:
-    """One pass, as the probe follows it."""
+    """One pass, as the probe follows it.
+
+    Between fetches it holds nothing of the iterator's, which often leads back to the iterator: by a
+    collate function that is a method of the trainer, say. Neither would ever be freed.
+    """
 
     def __init__(self, note: Pass, iterator: Any, gone: Any) -> None:
         self.id = note.id
         self.first_id = note.workers_of or note.id
         self.word = marks.word(marks.FETCH, note.id)
-        self.state: dict[str, Any] = vars(iterator)
+        self.state: dict[str, Any] | None = None  # the iterator's, during a fetch from workers
+        self._capacity = note.loader.num_workers * (note.loader.prefetch_factor or 0)
+        self._left: tuple[int, int] | None = None  # batches consumed and outstanding
         self.reference = weakref.ref(iterator, gone)
         self.measured = False
         self.dead: set[int] = set()
@@ -39,8 +45,8 @@ class Reading:
         self.worth_timing_ns = TIMING_NS + TIMING_SAMPLE_NS * (note.loader.batch_size or 1)
 
     @guarded
-    def attach_timer(self) -> Any:
-        fetcher = self.state.get("_dataset_fetcher")
+    def attach_timer(self, iterator: Any) -> Any:
+        fetcher = getattr(iterator, "_dataset_fetcher", None)
         if self.timer and all(hasattr(fetcher, name) for name in ("collate_fn", "auto_collation")):
             self.timer.attach(fetcher)
             return fetcher
@@ -61,9 +67,9 @@ class Reading:
         return batches.leading_size(batch)
 
     @guarded
-    def report_deaths(self, spared: set[int] | tuple[()] = ()) -> None:
+    def report_deaths(self, iterator: Any, spared: set[int] | tuple[()] = ()) -> None:
         """Asking for an exit code reaps the process, so only the loader's own thread may."""
-        for number, worker in enumerate(self.state.get("_workers", ())):
+        for number, worker in enumerate(getattr(iterator, "_workers", ())):
             code = worker.exitcode
             if code and worker.pid not in spared and worker.pid not in self.dead:
                 self.dead.add(worker.pid)
@@ -78,14 +84,19 @@ class Reading:
             totals = (len(listed), wall_us, cpu_us, sum(f.collate_us for f in listed))
             recorder.notes.append(Fetched(0, self.id, IN_PROCESS, *totals, listed))
 
+    def let_go(self) -> None:
+        state, self.state = self.state, None
+        if state and "_task_info" in state:
+            self._left = (state.get("_num_yielded", 0), len(state["_task_info"]))
+
     def queue(self) -> Queue | None:
-        state = self.state
+        if (state := self.state) is None:
+            return self._left and Queue(self.id, None, *self._left, self._capacity)
         with suppress(LookupError, TypeError, RuntimeError):  # it is being changed
             owners = {number: task[0] for number, task in state["_task_info"].copy().items()}
             in_order = state.get("_in_order", True)
             awaited = owners.get(state["_rcvd_idx"] if in_order else min(owners, default=0))
-            capacity = state["_prefetch_factor"] * state["_num_workers"]
-            return Queue(self.id, awaited, state["_num_yielded"], len(owners), capacity)
+            return Queue(self.id, awaited, state["_num_yielded"], len(owners), self._capacity)
         return None
 
 
@@ -93,26 +104,32 @@ class Iterators:
     def __init__(self) -> None:
         self.by_id: dict[int, Reading] = {}
         self.latest: Reading | None = None
+        # The garbage collector clears weak references before it tears an iterator down.
+        self.with_workers: dict[int, Reading] = {}
 
     def follow(self, iterator: Any, note: Pass) -> Reading:
         key = id(iterator)
         self._end(key)  # persistent workers keep their iterator
         self.latest = self.by_id[key] = Reading(note, iterator, lambda _: self._end(key))
+        if note.loader.num_workers:
+            self.with_workers[key] = self.latest
         return self.latest
 
     def fill(self, message: Message) -> None:
         for reading in list(self.by_id.values()):
             reading.send_fetches()
         latest = self.latest
-        message.queue = latest.queue() if latest and not latest.timer else None
+        message.queue = latest.queue() if latest else None
 
     def report_deaths(self) -> None:
-        for reading in list(self.by_id.values()):
-            if not reading.state.get("_shutdown"):
-                reading.report_deaths()
+        for reading in list(self.with_workers.values()):
+            iterator = reading.reference()
+            if not getattr(iterator, "_shutdown", True):
+                reading.report_deaths(iterator)
 
     def clear(self) -> None:
         self.by_id.clear()
+        self.with_workers.clear()
         self.latest = None
 
     def _end(self, key: int) -> None:

@@ -129,7 +129,9 @@ class Loaders:
                 if reading.timer:
                     since_ns, reading.fetched_ns = reading.fetched_ns, perf_counter_ns()
                     if reading.fetched_ns - since_ns > reading.worth_timing_ns:
-                        fetcher = reading.attach_timer()
+                        fetcher = reading.attach_timer(iterator)
+                else:
+                    reading.state = iterator.__dict__
                 batch = original(iterator)
                 first = batch[0] if type(batch) is list and batch else batch
                 try:
@@ -142,13 +144,15 @@ class Loaders:
                 if isinstance(error, StopIteration):
                     end = EXHAUSTED
                 elif reading:
-                    reading.report_deaths()
+                    reading.report_deaths(iterator)
                 hide_own_frame(error)
                 raise
             finally:
                 if reading:
                     if fetcher:
                         reading.detach_timer(fetcher, end & marks.CODE == FETCHED)
+                    elif reading.state:
+                        reading.let_go()
                     if own:
                         recorder.busy = False
                         recorder.mark(end)
@@ -169,7 +173,7 @@ class Loaders:
     def _timed_teardown(self, original: Function) -> Function:
         def timed_call(iterator: Any) -> None:
             # At the interpreter's exit this module's names may be gone, so `self` comes first.
-            reading = self.iterators.by_id.get(id(iterator))
+            reading = self.iterators.with_workers.pop(id(iterator), None)
             if reading is None or not recorder.on or getattr(iterator, "_shutdown", True):
                 original(iterator)
                 return
@@ -186,7 +190,7 @@ class Loaders:
             finally:
                 context.terminated = None
                 recorder.notes.append(WorkersJoined(0, reading.id, len(terminated)))
-                reading.report_deaths(terminated)
+                reading.report_deaths(iterator, terminated)
                 if own:
                     recorder.mark(_END_TEARDOWN)
 

@@ -39,6 +39,7 @@ class Devices:
 
     def saw(self, devices: Iterable[torch.device]) -> None:
         """The first accelerator is timed. Any further one makes the figures partial."""
+        self._info.threads = torch.get_num_threads()  # each thread has its own, so not the sender
         for device in devices:
             if device.type in NOT_ASYNCHRONOUS:
                 continue

@@ -25,7 +25,6 @@ def describe(info: RankInfo) -> bool:
         platform.python_version(),
         str(torch.__version__),
     )
-    info.threads = torch.get_num_threads()
     info.sharing_strategy = torch.multiprocessing.get_sharing_strategy()
     place = _place()
     if place:

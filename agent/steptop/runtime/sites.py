@@ -15,15 +15,17 @@ from steptop.wire.entries import Site
 from steptop.wire.places import MAX_DEPTH, is_library, source_text
 
 MAX_SITES = 20_000
+_OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+
+Place = tuple[str, int, str, bool]  # path, line, function, and whether it is the user's
 
 
 def library_folders() -> list[str]:
     paths = sysconfig.get_paths()
     folders = {paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")}
     folders |= {*site.getsitepackages(), site.getusersitepackages()}
-    folders.add(os.path.dirname(os.path.dirname(__file__)))
     # Either may be used from a checkout.
-    folders.add(os.path.dirname(sys.modules["torch"].__file__ or __file__))
+    folders |= {_OWN, os.path.dirname(sys.modules["torch"].__file__ or __file__)}
     return sorted(os.path.join(folder, "") for folder in folders)
 
 
@@ -61,10 +63,7 @@ class Sites:
         return self.of(self.users_frame(sys._getframe(1)))
 
     def of(self, frame: FrameType | None) -> int:
-        if frame is None:
-            return 0
-        code = frame.f_code
-        return self.at(code.co_filename, frame.f_lineno or 0, code.co_name, self.is_users(frame))
+        return 0 if frame is None else self.at(*self._place(frame))
 
     def at(self, path: str, line: int, function: str, users: bool = True) -> int:
         known = self._ids.get((path, line))
@@ -77,10 +76,17 @@ class Sites:
             self._ids[path, line] = known
         return known
 
-    def stack(self, frame: FrameType | None) -> list[int]:
-        own = os.path.dirname(os.path.dirname(__file__)) + os.sep
-        frames = (one for one in outward(frame) if not one.f_code.co_filename.startswith(own))
-        return [self.of(one) for one in itertools.islice(frames, MAX_DEPTH)][::-1]
+    def places(self, frame: FrameType | None) -> list[Place]:
+        """Innermost first. They keep nothing alive, so their source may be read at leisure."""
+        frames = (one for one in outward(frame) if not one.f_code.co_filename.startswith(_OWN))
+        return [self._place(one) for one in itertools.islice(frames, MAX_DEPTH)]
+
+    def stack(self, places: list[Place]) -> list[int]:
+        return [self.at(*place) for place in reversed(places)]
+
+    def _place(self, frame: FrameType) -> Place:
+        code = frame.f_code
+        return code.co_filename, frame.f_lineno or 0, code.co_name, self.is_users(frame)
 
 
 def _shown(path: str) -> str:
