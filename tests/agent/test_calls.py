@@ -41,7 +41,13 @@ class Spy:
         ("x.item()", READBACK),
         ("y = 1 if x else 2", MAYBE_READBACK),
         ("x.sleep(1)", WAITING),
-        ("x.input()", PAUSED),
+        ("input()", PAUSED),
+        ("x.input(x)", PLAIN),
+        ("x.item(x)", PLAIN),
+        ("x.float()", PLAIN),
+        ("str(x.item())", READBACK),
+        ("x.to('cuda' if True else 'cpu')", COPY),
+        ("x.to(x.device('cpu'))", READBACK),
         ("x.total()", PLAIN),
     ],
 )
@@ -50,7 +56,7 @@ def test_the_kind_of_a_call(tmp_path, line, kind):
     path.write_text(line + "\n")
     kind_of_call.cache_clear()
     linecache.clearcache()
-    exec(compile(line, path, "exec"), {"x": spy, "torch": spy})
+    exec(compile(line, path, "exec"), {"x": spy, "torch": spy, "input": spy})
     assert spy.kind == kind
 
 
@@ -58,6 +64,7 @@ def test_whose_code_a_path_is():
     assert is_library("/env/lib/python3.11/site-packages/tqdm/std.py", [])
     assert is_library("/opt/python/lib/os.py", ["/opt/python/lib/"])
     assert is_library("<frozen runpy>", [])
+    assert is_library("<string>", [])  # a dataclass's methods, a spawned process's start
     assert not is_library("/home/someone/train.py", ["/opt/python/lib/"])
     assert not is_library("<stdin>", [])
 

@@ -197,6 +197,23 @@ def test_no_dataloader(tmp_path, model, optimizer):
     assert job.loop("train")["samples"] is None
 
 
+def test_each_loop_without_a_dataloader_has_its_own_line(tmp_path, model):
+    with watching(tmp_path) as job:
+        with torch.no_grad():
+            for _ in range(5):
+                model(torch.ones(4))  # judges
+        for _ in range(5):
+            model(torch.ones(4)).sum().backward()  # learns
+    assert [loop["where"] for loop in job.rank["loops"]] == [job.line("judges"), job.line("learns")]
+
+
+def test_batches_kept_in_a_list_for_several_epochs(tmp_path, learn):
+    with watching(tmp_path) as job:
+        for x in 3 * list(batches(4)):
+            learn(x)
+    assert shape(job) == [("train", 4, 4), ("train", 8, 8)]
+
+
 def test_one_batch_trained_on_again_and_again(tmp_path, learn):
     with watching(tmp_path) as job:
         x = next(iter(batches(3)))

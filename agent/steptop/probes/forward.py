@@ -14,15 +14,12 @@ from steptop.probes import dynamo
 from steptop.probes.dynamo import is_compiling
 from steptop.probes.patches import Function, Patches, hide_own_frame
 from steptop.runtime.recorder import CALLS_MODEL, MAIN_CALLS_MODEL, guarded, recorder
+from steptop.runtime.sampler import NOT_MODELS
 from steptop.wire import marks
 from steptop.wire.messages import Model
 
-NOT_MODELS = (
-    "torchvision.transforms", "torchaudio.transforms", "kornia.augmentation", "torchmetrics",
-)  # fmt: skip
 SURVEYS = 3  # of all of a module's parameters; later looks take only the first
 _END = marks.word(marks.END, marks.FORWARD)
-_LEARNING = marks.LEARNING << marks.BITS
 _NOT_A_MODEL = 0
 
 _surveyed: WeakValueDictionary[tuple[int, int], torch.nn.Module] = WeakValueDictionary()
@@ -43,13 +40,14 @@ def _timed(original: Function) -> Function:
         word = None
         try:
             if not recorder.busy and recorder.on:
-                word = words.get(id(self)) if get_ident() == recorder.owner else None
+                # An id is even, so its lowest bit is free to say that the module is learning.
+                key = id(self) + (is_grad_enabled() and getattr(self, "training", None) is True)
+                word = words.get(key) if get_ident() == recorder.owner else None
                 if word is None:
-                    word = _meet(self, args)
+                    word = _meet(self, args, key)
                 if word:
                     recorder.busy = True
-                    learning = is_grad_enabled() and self.training
-                    recorder.mark(word | _LEARNING if learning else word)
+                    recorder.mark(word)
             return original(self, *args, **kwargs)
         except BaseException as error:
             hide_own_frame(error)
@@ -63,12 +61,12 @@ def _timed(original: Function) -> Function:
 
 
 @guarded
-def _meet(module: torch.nn.Module, args: tuple[object, ...]) -> int | None:
+def _meet(module: torch.nn.Module, args: tuple[object, ...], key: int) -> int | None:
     """The word for this module's calls, or none if they are no forward passes of the loop's."""
     if any(base.__module__.startswith(NOT_MODELS) for base in type(module).__mro__):
-        recorder.words[id(module)] = _NOT_A_MODEL
+        recorder.words[key] = _NOT_A_MODEL
         return None
-    if "training" not in vars(module) and not hasattr(module, "training"):
+    if not hasattr(module, "training"):  # Module.__init__ has not run
         return None
     if not recorder.is_training_thread(CALLS_MODEL):
         return None
@@ -80,7 +78,7 @@ def _meet(module: torch.nn.Module, args: tuple[object, ...]) -> int | None:
     else:
         identity = (id(module) >> 4 & 0xFFFFFFFF) << 2 | marks.WEIGHTS
         tensors = list(_parameters(module)) if _is_survey_due(module) else [first]
-    word = recorder.words[id(module)] = marks.word(marks.FORWARD, identity)
+    word = recorder.words[key] = marks.word(marks.FORWARD, identity | key & marks.LEARNING)
     if word not in recorder.words:
         recorder.words[word] = word
         recorder.notes.append(Model(word, recorder.sites.caller()))

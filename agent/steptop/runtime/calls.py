@@ -12,19 +12,23 @@ from types import CodeType
 from steptop.wire.entries import COPY, PLAIN, QUEUED, READBACK, WAITING
 from steptop.wire.messages import MAYBE_READBACK, PAUSED, TAKING
 
+# A leading dot is a method's: `self.input(x)` is a layer, and `x.float()` is a cast.
 _KINDS = {
-    **dict.fromkeys(("item", "cpu", "tolist", "numpy", "synchronize", "nonzero"), READBACK),
-    **dict.fromkeys(("float", "int", "bool", "print", "format", "str", "unique"), MAYBE_READBACK),
-    **dict.fromkeys(("sleep", "acquire", "wait", "select", "poll", "recv", "barrier"), WAITING),
-    **dict.fromkeys(("input", "getpass"), PAUSED),
+    **dict.fromkeys((".cpu", ".numpy", ".synchronize", "synchronize", ".nonzero"), READBACK),
+    **dict.fromkeys(("float", "int", "bool", "print", "str", "format"), MAYBE_READBACK),
+    **dict.fromkeys((".format", ".unique"), MAYBE_READBACK),
+    **dict.fromkeys(("sleep", ".sleep", ".acquire", ".wait", "barrier", ".barrier"), WAITING),
+    **dict.fromkeys((".select", ".poll", ".recv"), WAITING),
+    **dict.fromkeys(("input", "getpass", ".getpass"), PAUSED),
 }
-_COPIES = ("to", "cuda", "xpu")
-_MAKERS = ("tensor", "as_tensor")
+_READ_BACK = (".item", ".tolist")  # without arguments; a recommender has a layer of that name
+_COPIES = (".to", ".cuda", ".xpu")
+_MAKERS = ("tensor", ".tensor", "as_tensor", ".as_tensor")
 _ONLY_A_TYPE = re.compile(r"\s*(dtype\s*=\s*)?(torch\.(?!device)\w+|[\w.]*dtype)\s*")
-_TO_HOST = re.compile(r"""["']cpu["']""")
+_TO_HOST = re.compile(r"""(?:^|device\s*[=(])\s*["']cpu["'](?!\s*if\b)""")
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "FORMAT_", "UNARY_NOT")
-_NAME_AT_END = re.compile(r"(\w+)\s*$")
-_ANY_CALL = re.compile(r"(\w+)\(([^()]*)")
+_NAME_AT_END = re.compile(r"(\.?\w+)\s*$")
+_ANY_CALL = re.compile(r"(\.?\w+)\((?=([^()]*))")
 
 
 @lru_cache(maxsize=4096)
@@ -33,11 +37,11 @@ def kind_of_call(code: CodeType, offset: int, line: int) -> int:
         return TAKING
     if dis.opname[code.co_code[offset]].startswith(_TESTS_A_VALUE):
         return MAYBE_READBACK
-    kinds = (_kind(name, arguments) for name, arguments in callees(code, offset, line))
+    kinds = (_kind(name, arguments) for name, arguments in _callees(code, offset, line))
     return min((kind for kind in kinds if kind != PLAIN), default=PLAIN)
 
 
-def callees(code: CodeType, offset: int, line: int) -> list[tuple[str, str]]:
+def _callees(code: CodeType, offset: int, line: int) -> list[tuple[str, str]]:
     """Names and arguments: of the very call from Python 3.11 on, before that of all in the line."""
     if not hasattr(code, "co_positions"):
         return _ANY_CALL.findall(linecache.getline(code.co_filename, line))
@@ -60,9 +64,11 @@ def callees(code: CodeType, offset: int, line: int) -> list[tuple[str, str]]:
 
 def _kind(name: str, arguments: str) -> int:
     if name in _COPIES or (name in _MAKERS and "device" in arguments):
-        if name == "to" and _ONLY_A_TYPE.fullmatch(arguments):
+        if name == ".to" and _ONLY_A_TYPE.fullmatch(arguments):
             return PLAIN
         if "non_blocking=True" in arguments.replace(" ", ""):
             return QUEUED
         return READBACK if _TO_HOST.search(arguments) else COPY
+    if name in _READ_BACK and not arguments.strip():
+        return READBACK
     return _KINDS.get(name, PLAIN)

@@ -9,7 +9,7 @@ MAX_DEPTH = 64
 MAX_TEXT = 200
 
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/|/torchinductor_")
-_TYPED_IN = ("<stdin>", "<string>", "<ipython-input", "<python-input")
+_TYPED_IN = ("<stdin>", "<ipython-input", "<python-input")
 _SECRET = re.compile(
     r"""((?:passw\w*|secret\w*|token|api_?key|\bkey)["']?\]?\s*[=:]\s*)(["'])[^"']{8,}\2""",
     re.IGNORECASE,
