@@ -76,6 +76,13 @@ def test_one_long_stall_does_not_pass_for_noise():
     assert compared(ExactRun().epoch(steps()), ExactRun().epoch(stalled))["verdict"] == "slower"
 
 
+def test_loops_that_are_left_out_are_mentioned():
+    def run():
+        return ExactRun().epoch(steps(9)).epoch(steps(), loop=2)
+
+    assert "Of 2 train loops, only the longest is compared." in compared(run(), run())["notes"]
+
+
 def test_the_gate(save):
     base, slower = save("base", steps()), save("slower", steps(scale=1.1))
     failed = steptop("compare", base, slower, "--fail-if-slower", "5%")

@@ -234,6 +234,9 @@ def _notes(
         for kind in paces:
             if kind not in others:
                 yield f"Only the run {label} has a loop of kind {kind}."
+    alike = [one for one in new[main].rank.loops.values() if one.kind == main and one.steps > 1]
+    if len(alike) > 1:
+        yield f"Of {len(alike)} {main} loops, only the longest is compared."
     if not (old[main].samples and new[main].samples):
         yield "The batch size is unknown, so a step is taken to do the same work in both runs."
     passes = [paces[main].loop.pass_count for paces in (old, new)]
