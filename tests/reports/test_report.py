@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from markdown_it import MarkdownIt
@@ -111,3 +112,27 @@ def test_bad_input_gets_one_line(tmp_path):
 )
 def test_durations(seconds, text):
     assert units.duration(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"),
+    [(1.084, "about 1.08x"), (4.14, "about 4.1x"), (12.4, "about 12x"), (458.5, "over 20x")],
+)
+def test_a_prediction_has_no_false_precision(ratio, text):
+    assert units.factor(ratio) == text
+
+
+def test_a_failed_jobs_error_is_the_summarys_last_line():
+    run = ExactRun().epoch([{**TRAINING_MS, "data": 99}] * 100)
+    run.add(e.RankEnded(0, run.now_us, error="KeyError: 'x'"), e.Ended("failed", 1))
+    assert summary([run.state]).splitlines()[-1].strip() == "KeyError: 'x'"
+    assert markdown([run.state]).index("KeyError") < markdown([run.state]).index("input-bound")
+
+
+def test_a_file_that_its_live_run_has_yet_to_write_stands_for_that_run(tmp_path, monkeypatch):
+    (unwritten := tmp_path / "new.steptop").touch()
+    # The id leads to a finished run here, which spares the test a race with a real collector.
+    written = ExactRun("young").save(tmp_path / "young.steptop")
+    live = SimpleNamespace(id=str(written), recording=unwritten)
+    monkeypatch.setattr("steptop_tui.cli.loading.live_runs", lambda: [live])
+    assert steptop("report", unwritten).stdout.startswith("steptop: young")

@@ -26,6 +26,14 @@ def test_a_copy_that_waits_is_a_note():
     assert (found.severity, found.where, found.lost_s) == ("info", "train.py:5", None)
 
 
+def test_of_two_loops_that_share_a_copy_the_note_is_about_the_costlier():
+    host = on_device(copying(2, 58))
+    rank = host.rank.begin(loop=2)
+    for _ in range(100):
+        rank.step(rank.span("transfer", 2, 5, 198, e.COPY), queued(rank.span, 200))
+    assert "196 ms" in host.only("hidden-wait").message
+
+
 def test_a_quick_copy_and_an_untimed_device_get_no_note():
     assert on_device(copying(2, 5)).rules == []
     assert on_device(copying(2, 58), timing="untimed").rules == []

@@ -9,7 +9,16 @@ from pathlib import PurePosixPath
 from steptop.analysis.document import Block, Code, Heading, Paragraph, Table, as_markdown, as_text
 from steptop.analysis.report import Report, report
 from steptop.analysis.state import JobState
-from steptop.analysis.units import DASH, counted, duration, number, share, size
+from steptop.analysis.units import (
+    DASH,
+    counted,
+    duration,
+    factor,
+    number,
+    phase_in_words,
+    share,
+    size,
+)
 from steptop.wire import phases
 
 SHOWN_LOOPS = 4
@@ -18,6 +27,7 @@ SHOWN_LINES = 3
 SHOWN_FRAMES = 6
 NOTABLE_SHARE = 0.05
 LONGER = 1.1  # a smaller factor is not worth a mention
+_RANK_PHASES = (phases.DATA, phases.FORWARD, phases.BACKWARD, phases.OTHER)
 _IDLE_CAUSES = {
     "data": "waiting for data",
     "host": "in host code",
@@ -27,15 +37,17 @@ _IDLE_CAUSES = {
 
 
 def summary(hosts: Sequence[JobState]) -> str:
-    """Findings come last, where the eye falls when a job ends."""
+    """Findings and errors come last, where the eye falls when a job ends."""
     run = report(hosts)
-    return as_text([*_outcome(run), *_figures(run, hosts), *_findings(run), *_notices(run)])
+    figures = _figures(run, hosts)
+    return as_text([*_outcome(run), *figures, *_findings(run), *_notices(run), *_errors(run)])
 
 
 def markdown(hosts: Sequence[JobState]) -> str:
     run = report(hosts)
     figures = _figures(run, hosts)
-    return as_markdown([*_outcome(run), *_findings(run), *figures, *_setting(run), *_notices(run)])
+    top = [*_outcome(run), *_errors(run), *_findings(run)]
+    return as_markdown([*top, *figures, *_setting(run), *_notices(run)])
 
 
 def short_place(where: str | None) -> str:
@@ -57,8 +69,6 @@ def _outcome(run: Report) -> Iterator[Block]:
         yield Paragraph(f"No PyTorch loop, model call or DataLoader has been seen{yet}.")
     for rank in run["ranks"]:
         who = f"Rank {rank['rank']}: " if len(run["ranks"]) > 1 else ""
-        if rank["error"]:
-            yield Paragraph(who + rank["error"])
         if now := rank["now"]:
             label = "Now" if run["status"] == "running" else "Last seen"
             place = f" at {short_place(now['where'])}" if now["where"] else ""
@@ -66,6 +76,14 @@ def _outcome(run: Report) -> Iterator[Block]:
             if now["workers"] and not who:
                 states = (f"{one['id']} {one['activity']}" for one in now["workers"])
                 yield Paragraph(f"Workers: {', '.join(states)}.")
+
+
+def _errors(run: Report) -> Iterator[Block]:
+    failed = [rank for rank in run["ranks"] if rank["error"]]
+    if failed:
+        yield Heading("The job's error")
+    for rank in failed:
+        yield Paragraph(f"Rank {rank['rank']}: " * (len(run["ranks"]) > 1) + rank["error"])
 
 
 def _figures(run: Report, hosts: Sequence[JobState]) -> Iterator[Block]:
@@ -92,6 +110,10 @@ def _figures(run: Report, hosts: Sequence[JobState]) -> Iterator[Block]:
     least_s = rank["wall_s"] / 1000
     spent = [f"{duration(time_s)} {name}" for name, time_s in parts.items() if time_s > least_s]
     yield Paragraph(f"{', '.join(spent) or 'No time has been accounted for yet'}.")
+    shared = any(found["share"] for found in run["findings"])
+    if shared and setup_s + idle_s >= NOTABLE_SHARE * rank["wall_s"]:
+        left_out = "setup and idle time" if idle_s > least_s else "setup"
+        yield Paragraph(f"A finding's share of the run leaves out {left_out}.")
     if len(loops) > SHOWN_LOOPS:
         hidden = counted(len(loops) - SHOWN_LOOPS, "shorter loop")
         yield Paragraph(f"{hidden} not shown: see steptop report --json.")
@@ -103,13 +125,13 @@ def _ranks_table(ranks: list[Report]) -> Table:
     rows = []
     for rank in ranks:
         loop = max(rank["loops"], key=lambda loop: loop["wall_s"], default=None)
-        figures = [DASH] * 4
+        figures = [DASH] * (2 + len(_RANK_PHASES))
         if loop and loop["steps"]:
-            each = (_cost_s(loop, name) / loop["steps"] for name in (phases.DATA, phases.FORWARD))
+            each = (_cost_s(loop, name) / loop["steps"] for name in _RANK_PHASES)
             figures = [number(loop["steps"]), duration(loop["step_s"]["mean"])]
             figures += [_mark(loop) + duration(time_s) for time_s in each]
         rows.append([str(rank["rank"]), rank["host"] or DASH, rank["device"], *figures])
-    return Table(["rank", "host", "device", "steps", "step", "data", "forward"], rows, (0, 1, 2))
+    return Table(["rank", "host", "device", "steps", "step", *_RANK_PHASES], rows, (0, 1, 2))
 
 
 def _loop(rank: Report, loop: Report) -> Iterator[Block]:
@@ -182,9 +204,10 @@ def _remarks(rank: Report, loop: Report) -> Iterator[str]:
     if used := loop["utilization"]:
         yield _busy(used, several=rank["world_size"] > 1)
     longest = all(other["wall_s"] <= loop["wall_s"] for other in rank["loops"])
-    if longest and (best := loop["ceiling"]) and best["speedup"] >= LONGER:
+    alone = rank["world_size"] == 1  # a wait for another rank would count as work
+    if longest and alone and (best := loop["ceiling"]) and best["speedup"] >= LONGER:
         who = "model" if rank["device"] == "cpu" else "device"
-        yield f"If the {who} never waited, this loop would be {_times(best['speedup'])} as fast."
+        yield f"If the {who} never waited, this loop would be {factor(best['speedup'])} as fast."
     copy_s = _cost_s(loop, phases.TRANSFER)
     if loop["copy_bytes_per_s"] and copy_s >= NOTABLE_SHARE * loop["wall_s"]:
         rate = _mark(loop) + size(loop["copy_bytes_per_s"])
@@ -269,10 +292,10 @@ def _findings(run: Report) -> Iterator[Block]:
         if found["catch"]:
             yield Paragraph(f"The catch: {found['catch']}", depth=2)
         if speedup := found["predicted_speedup"]:
-            then = f"; {found['next_bottleneck']} would then cost most" * bool(
-                found["next_bottleneck"]
-            )
-            yield Paragraph(f"Predicted: {_times(speedup)} as fast{then}.", depth=2)
+            then = ""
+            if phase := found["next_bottleneck"]:
+                then = f"; {phase_in_words(phase)} would then cost most"
+            yield Paragraph(f"Predicted: {factor(speedup)} as fast{then}.", depth=2)
 
 
 def _setting(run: Report) -> Iterator[Block]:
@@ -302,10 +325,6 @@ def _notices(run: Report) -> Iterator[Block]:
     if run["notices"]:
         yield Heading("Notices")
         yield from map(Paragraph, run["notices"])
-
-
-def _times(factor: float) -> str:
-    return f"about {factor:.{1 if factor >= 1.5 else 2}f}x"
 
 
 def _mark(loop: Report) -> str:

@@ -6,7 +6,12 @@ import math
 import re
 from typing import TypeGuard
 
+from steptop.wire import phases
+
 DASH = "-"
+LARGEST_FACTOR = (
+    20  # beyond it, a prediction divides by a sliver of time that is mostly noise
+)
 
 _ESCAPES = re.compile(
     r"""
@@ -75,6 +80,13 @@ def share(fraction: float | None) -> str:
     return f"{round(fraction * 100)}%" if _known(fraction) else DASH
 
 
+def factor(ratio: float) -> str:
+    """A predicted speed-up, with no more digits than it deserves: ``about 1.08x``."""
+    if ratio > LARGEST_FACTOR:
+        return f"over {LARGEST_FACTOR}x"
+    return f"about {ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 1.2 else 2}f}x"
+
+
 def number(value: float | None) -> str:
     """A rate or a count: ``0.25``, ``97.3``, ``12,400``."""
     if not _known(value):
@@ -82,6 +94,11 @@ def number(value: float | None) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.2g}" if abs(value) < 0.995 else _figure(value)
+
+
+def phase_in_words(phase: str) -> str:
+    """``other`` is a label for a row, and makes no sense in a sentence."""
+    return "other code" if phase == phases.OTHER else phase
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -6,13 +6,18 @@ from collections.abc import Sequence
 
 from steptop.analysis import units
 from steptop.analysis.predict import Ceiling
-from steptop.analysis.predict.gains import SMALLEST_SPEEDUP
+from steptop.analysis.predict.gains import NOT_WORK, SMALLEST_SPEEDUP
 from steptop.analysis.snapshot.step import Bar, Parts, Step
 from steptop_tui.screens.base import Area
 from steptop_tui.widgets.bars import bar, chip, stacked_bar
 from steptop_tui.widgets.boxes import FRAME, Column, box, pointer, table_row, table_width
-from steptop_tui.widgets.rows import Block, Row, clickable, dim, flowed, gap, joined, text
+from steptop_tui.widgets.rows import Block, Row, clickable, dim, flowed, gap, joined, text, width_of
 
+WALL_TERM = (
+    "Whole run",
+    "The run's time by cost. As in a finding's share, setup and idle time are left out; the "
+    "bottom edge has them.",
+)
 TERMS = (
     ("Step", "The mean time of a step, without the start-up and teardown of workers. p95: 19 steps "
      "in 20 were quicker. The box's bottom edge says which steps are meant."),
@@ -24,9 +29,9 @@ TERMS = (
      "waits for earlier work on the device."),
     ("~", "An estimate: only some steps were timed on the device."),
     ("other", "Your code between the phases. Enter on a bar shows its lines."),
-    ("ceiling", "How much faster the whole loop, pauses included, would be if the device (on the "
-     "CPU, the model) never waited."),
-    ("Whole run", "All time since the script began, by cost."),
+    ("ceiling", "At the bottom right of the bars: how fast the whole loop, pauses included, would "
+     "be if the device (on the CPU, the model) never waited."),
+    WALL_TERM,
 )  # fmt: skip
 
 
@@ -58,6 +63,7 @@ def step_box(step: Step, ceiling: Ceiling | None, selected: int | None, area: Ar
     foot = _basis(step, len(step.bars) - len(bars))
     if area.run.long_phase and area.run.long_phase.unusual:
         foot.insert(1, text(" before this wait", "accent"))
+    room = area.width - width_of(foot) - 2 * FRAME
     return box(
         _headline(step, area.width - table_width(figures) - 6),
         rows,
@@ -65,7 +71,7 @@ def step_box(step: Step, ceiling: Ceiling | None, selected: int | None, area: Ar
         area.height,
         corner=headings,
         foot=foot,
-        foot_corner=_ceiling(ceiling),
+        foot_corner=_ceiling(ceiling, area.run.device, room),
     )
 
 
@@ -97,15 +103,20 @@ def _basis(step: Step, hidden: int) -> Row:
     return row
 
 
-def _ceiling(ceiling: Ceiling | None) -> Row:
+def _ceiling(ceiling: Ceiling | None, device: str | None, room: int) -> Row:
     if ceiling is None:
         return []
+    who = "model" if device == "cpu" else "device"
     if ceiling.speedup < max(SMALLEST_SPEEDUP, 1.05):
-        return [dim("at its ceiling")]
-    return [dim("ceiling "), text(f"~{ceiling.speedup:.1f}x"), dim(" if it never waited")]
+        return [dim(f"the {who} sets the pace")]
+    figure = text(units.factor(ceiling.speedup))
+    in_full = [figure, dim(f" as fast if the {who} never waited")]
+    return in_full if width_of(in_full) <= room else [dim("ceiling "), figure]
 
 
-def wall_box(wall: Parts, area: Area) -> Block:
+def wall_box(whole: Parts, area: Area) -> Block:
+    """Its shares are of the same time as those of the findings beside it."""
+    wall = tuple(part for part in whole if part[0] not in NOT_WORK)
     inner, total_us = area.width - FRAME, sum(amount for _, amount in wall)
     legend = [
         [*chip(phase, area.look), gap(), dim(units.share(amount / total_us))]
@@ -115,4 +126,10 @@ def wall_box(wall: Parts, area: Area) -> Block:
     rows = flowed(legend, inner)
     rows[:0] = [stacked_bar(wall, total_us, inner, area.look)] * (1 + (area.height >= 8))
     corner = [text(units.duration_us(total_us))]
-    return box("Whole run", rows, area.width, area.height, corner=corner)
+    apart = [
+        [dim(f"+ {units.duration_us(amount)} {phase}")]
+        for phase, amount in whole
+        if phase in NOT_WORK and amount > total_us / 200
+    ]
+    foot = joined(apart, inner - 2)
+    return box("Whole run", rows, area.width, area.height, corner=corner, foot=foot)

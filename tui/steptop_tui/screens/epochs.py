@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from steptop.analysis import units
 from steptop.analysis.snapshot.epochs import PAUSE_PARTS, STEPS, Epoch, Epochs, epochs
+from steptop.analysis.snapshot.run import Summary
 from steptop.analysis.snapshot.scope import Scope
 from steptop.analysis.snapshot.step import Parts
+from steptop.wire import phases
 from steptop_tui.screens.base import Area, View
 from steptop_tui.widgets.bars import bar, legend, stacked_bar
 from steptop_tui.widgets.boxes import (
@@ -109,7 +111,7 @@ class EpochsView(View[Epochs]):
             one = members[n]
             if n == self.cursor.index:
                 self._chosen = one
-            cells = _cells(one, n == self.cursor.index)[: len(columns) - bool(foot)]
+            cells = _cells(one, n == self.cursor.index, area.run)[: len(columns) - bool(foot)]
             cells += [stacked_bar(one.parts, longest, length, area.look)] if foot else []
             rows.append(clickable(table_row(columns, cells), ("select", n)))
         title = [text("Epochs", "bold"), gap(), dim(figures.loop)]
@@ -134,13 +136,21 @@ def _total(parts: Parts) -> float:
     return sum(amount for _, amount in parts)
 
 
-def _cells(epoch: Epoch, selected: bool) -> list[str | Span | Row]:
+def _teardown(epoch: Epoch, run: Summary) -> str | Span:
+    if not epoch.running:
+        return units.duration_us(epoch.teardown_us)
+    if run.long_phase and run.long_phase.phase == phases.TEARDOWN:
+        return text(units.duration(run.long_phase.seconds), "warning")
+    return dim("to come")
+
+
+def _cells(epoch: Epoch, selected: bool, run: Summary) -> list[str | Span | Row]:
     return [
         [pointer(selected), text(f"{epoch.number:>5}", "bold" if selected else "")],
         units.duration_us(epoch.startup_us),
         units.number(epoch.steps),
         units.duration_us(epoch.step_us),
-        text("running", "good") if epoch.running else units.duration_us(epoch.teardown_us),
+        _teardown(epoch, run),
         units.duration_us(epoch.total_us),
         units.duration_us(_total(epoch.pause) if epoch.pause else None),
         units.number(epoch.samples_per_s),

@@ -86,10 +86,14 @@ def _brief(finding: Finding, selected: bool, width: int, most: int) -> list[Row]
 
 def _fix(finding: Finding) -> str:
     """What is critical needs looking into, and no line to paste cures it."""
-    gain = f"About {finding.predicted_speedup:.1f}x faster" if finding.predicted_speedup else ""
+    gain = _gain(finding.predicted_speedup) if finding.predicted_speedup else ""
     if finding.change and "\n" not in finding.change and finding.severity != "critical":
         return f"{gain} with {finding.change}" if gain else f"Try {finding.change}"
     return f"{gain} if fixed. {finding.advice}" if gain else finding.advice
+
+
+def _gain(speedup: float) -> str:
+    return f"{units.factor(speedup).capitalize()} as fast"
 
 
 def _cut(rows: list[Row], most: int) -> list[Row]:
@@ -187,12 +191,11 @@ def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
         lost = units.duration(finding.lost_s)
         lost += f", {units.share(finding.share)} of the run" if finding.share else ""
     if finding.predicted_speedup:
-        gain = f"About {finding.predicted_speedup:.1f}x faster."
-        gain += (
-            f" Then {finding.next_bottleneck} would cost most." if finding.next_bottleneck else ""
-        )
+        gain = f"{_gain(finding.predicted_speedup)}."
+        if finding.next_bottleneck:
+            gain += f" Then {units.phase_in_words(finding.next_bottleneck)} would cost most."
     ranks = ", ".join(map(str, finding.ranks)) if ranked else ""
-    evidence = [_evidence(name, one) for name, one in finding.evidence.items()]
+    evidence = [_evidence(name, finding.evidence) for name in finding.evidence]
     rows = [
         *wrapped(finding.message, width, "bold"),
         [],
@@ -215,9 +218,10 @@ def _in_full(finding: Finding, width: int, ranked: bool) -> list[Row]:
     return rows
 
 
-def _evidence(name: str, value: object) -> str:
+def _evidence(name: str, evidence: dict[str, object]) -> str:
+    value = evidence[name]
     if name.endswith("_s") and not name.endswith("_per_s") and isinstance(value, int | float):
-        name, value = name[:-2], units.duration(value)
+        name, value = name[:-2] + " time" * (name[:-2] in evidence), units.duration(value)
     return f"{name.replace('_', ' ')}: {_fact(value)}"
 
 

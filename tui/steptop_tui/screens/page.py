@@ -43,7 +43,9 @@ def page(controls: Controls, width: int, height: int, look: Look) -> Block:
         return _too_small(width, height)
     frame = controls.frame
     run, playback = frame.run, frame.playback
-    below = [fit(_status(controls, width), width)]
+    alarm = _not_finite(run, width)
+    room = width - width_of(alarm)
+    below = [fit(_status(controls, room), room) + alarm]
     if height >= ALWAYS_SCRUBBER or not playback.following:
         below.append(_scrubber(run, playback, width))
     below.append(_footer(controls, width))
@@ -123,6 +125,14 @@ def _status(controls: Controls, width: int) -> Row:
     if run.long_phase and (run.long_phase.unusual or run.long_phase.debugger):
         return _long_phase(run.long_phase, any(one.ongoing for one in run.findings))
     return notice or _epoch(run.progress, width)
+
+
+def _not_finite(run: Summary, width: int) -> Row:
+    """A small terminal has no room for the chart that would show it."""
+    if not run.not_finite:
+        return []
+    words = [text(f" {run.not_finite[0]} ", "critical bold reverse", ("values",))]
+    return [gap(), *fit(words, min(width_of(words), width // 3)), gap()]
 
 
 def _ending(run: Summary) -> Row:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from steptop.analysis.snapshot.overview import Overview, overview
 from steptop.analysis.snapshot.scope import Scope
 from steptop_tui.screens.base import Area, View
-from steptop_tui.screens.breakdown import wall_box
+from steptop_tui.screens.breakdown import WALL_TERM, wall_box
 from steptop_tui.widgets.boxes import box
 from steptop_tui.widgets.charts import chart_grid, grid_room, history_box
 from steptop_tui.widgets.rows import Block, beside, dim
@@ -18,7 +18,7 @@ class ValuesView(View[Overview]):
     slow_figures = ("history", "others", "wall")
     terms = (
         ("Phases", "The mean step at each stage of the run, with its phases stacked by cost."),
-        ("Whole run", "All time since the script began, by cost."),
+        WALL_TERM,
         ("values", "What the script gave to steptop.log(), over the whole run. The latest value is "
          "at the top right. A column of × marks NaN or infinity."),
     )  # fmt: skip

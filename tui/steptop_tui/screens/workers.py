@@ -120,7 +120,7 @@ def pool_line(pool: Pool | None, width: int) -> Row:
         return fit([*lead, dim(_why_none(pool))], width)
     ready = [dim("ready "), text(_ready(pool)), gap()]
     room = width - 24
-    parts = [[dim(f"{one.id} "), *fit([_state(one, False)], 9)] for one in pool.workers]
+    parts = [[dim(f"#{one.id} "), *fit([_state(one, False)], 9)] for one in pool.workers]
     if len(flowed(parts, room)) > 1:
         states = sorted(_state(one, False) for one in pool.workers)
         parts = [[text(f"{states.count(one)}× "), one] for one in dict.fromkeys(states)]

@@ -11,7 +11,7 @@ from steptop.wire import phases
 
 SMALLEST_SPEEDUP = 1.03
 FEWEST_STEPS = 5
-_NOT_WORK = frozenset({phases.SETUP, phases.IDLE, phases.UNKNOWN})
+NOT_WORK = frozenset({phases.SETUP, phases.IDLE, phases.UNKNOWN})
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Ceiling:
 
 def work_us(rank: RankState) -> int:
     """The run so far, without setup and idle time."""
-    return sum(times.cost_us for name, times in rank.phases.items() if name not in _NOT_WORK)
+    return sum(times.cost_us for name, times in rank.phases.items() if name not in NOT_WORK)
 
 
 def steady_us(loop: LoopState, phase: str | None = None) -> int:
@@ -44,7 +44,7 @@ def steady_us(loop: LoopState, phase: str | None = None) -> int:
 
 def gain_from_saving(rank: RankState, saved_us: dict[str, float]) -> Gain | None:
     """The gain from taking that much cost out of each of these phases. Less than 0 adds some."""
-    before = {name: t.cost_us for name, t in rank.phases.items() if name not in _NOT_WORK}
+    before = {name: t.cost_us for name, t in rank.phases.items() if name not in NOT_WORK}
     after = {n: max(0.0, before.get(n, 0) - saved_us.get(n, 0)) for n in (*before, *saved_us)}
     left_us = sum(after.values())
     if left_us <= 0 or sum(before.values()) < SMALLEST_SPEEDUP * left_us:

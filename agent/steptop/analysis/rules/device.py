@@ -32,12 +32,13 @@ def hidden_wait(case: Case) -> Iterator[Finding]:
     for it to catch up: a blocking copy, `.item()` or `.cpu()`. A timer or a profiler charges the
     whole wait to the line, although the time belongs to work that was queued earlier.
 
-    Removing the line would only move the wait. To time code on a device, read `steptop.now()`,
-    which lets the device finish first.
+    Removing the line, `pin_memory` or `non_blocking` would only move the wait. What helps is less
+    work on the device: mixed precision, `torch.compile` or a smaller model. To time code on a
+    device, read `steptop.now()`, which lets the device finish first.
     """
-    for loop in _timed_loops(case):
-        if not loop.lines:
-            continue
+    # Loops may share a line, and then the first to report it stands for all.
+    loops = [loop for loop in _timed_loops(case) if loop.lines]
+    for loop in sorted(loops, key=lambda loop: -predict.steady_us(loop)):
         site, line = max(loop.lines.items(), key=lambda item: item[1].host_us - item[1].cost_us)
         waited_us = line.host_us - line.cost_us
         if line.call not in (COPY, READBACK) or waited_us < line.cost_us:
@@ -49,9 +50,10 @@ def hidden_wait(case: Case) -> Iterator[Finding]:
         steps, about = loop.steps - 1, "about " if case.estimated(loop) else ""
         yield case.finding(
             "hidden-wait",
-            f"The {'copy' if line.call == COPY else 'read-back'} only looks slow: it waits "
+            f"The {'copy' if line.call == COPY else 'line'} only looks slow: it waits "
             f"{about}{units.duration_us(waited_us / steps)} a step for earlier device work.",
-            "Nothing to fix on this line. To time code on a device, use steptop.now().",
+            "Nothing to fix here: only less device work would shorten the wait. "
+            "A timer that reads steptop.now() gets the true figure.",
             severity="info",
             site=site,
             cause=f"The host spends {units.duration_us(line.host_us / steps)} a step there, but it "

@@ -73,9 +73,10 @@ def straggler_rank(case: Case) -> Iterator[Finding]:
     waiting = min(excess_us, key=excess_us.__getitem__)
     lost_us, rank = ahead_us * (slow.loop.steps - 1), slow.case.number
     usual_us = slow.step_us[phase] - excess_us[phase]
+    words = units.phase_in_words(phase)
     found = slow.case.finding(
         "straggler-rank",
-        f"The others wait for rank {rank}, which is slow in {phase}: "
+        f"The others wait for rank {rank}, which is slow in {words}: "
         f"{slow.case.loss(lost_us, slow.loop)}.",
         _STRAGGLER_ADVICE.get(phase, f"Compare that rank's {phase} with the others'."),
         site=_slow_line(slow) if phase == phases.OTHER else slow.loop.site,
@@ -84,7 +85,7 @@ def straggler_rank(case: Case) -> Iterator[Finding]:
         gain=predict.gain_from_saving(
             slow.case.rank, {phase: _lead_us(slow, others, phase) * (slow.loop.steps - 1)}
         ),
-        cause=f"Its {phase} takes {units.duration_us(slow.step_us[phase])} a step and theirs "
+        cause=f"Its {words} takes {units.duration_us(slow.step_us[phase])} a step and theirs "
         f"{units.duration_us(usual_us)}; they wait in {waiting}.",
         evidence={
             "phase": phase,

@@ -11,6 +11,7 @@ from steptop.analysis.snapshot.device import Device, device
 from steptop.analysis.snapshot.scope import Scope
 from steptop.analysis.snapshot.step import Parts, Step, average_step, in_order
 from steptop.analysis.snapshot.workers import Pool, pool
+from steptop.analysis.state import RankState
 from steptop.wire.entries import SystemReading
 
 
@@ -52,6 +53,15 @@ def overview(scope: Scope) -> Overview | None:
         system=scope.job.system,
         threads=rank.info.threads,
         pool=pool(scope),
-        wall=tuple((name, rank.phases[name].cost_us) for name in in_order(rank.phases)),
-        ceiling=ceiling(rank, loop),
+        wall=_wall(rank),
+        # A wait for another rank counts as work, so a ceiling would hide a straggler.
+        ceiling=ceiling(rank, loop) if rank.info.world_size == 1 else None,
     )
+
+
+def _wall(rank: RankState) -> Parts:
+    """A stall that still lasts has not been booked yet, and may be most of the run."""
+    costs_us = {name: times.cost_us for name, times in rank.phases.items()}
+    if rank.stalls and not (stall := rank.stalls[-1]).over:
+        costs_us[stall.phase] = costs_us.get(stall.phase, 0) + stall.until_us - stall.since_us
+    return tuple((name, costs_us[name]) for name in in_order(costs_us))

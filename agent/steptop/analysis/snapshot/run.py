@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,6 +60,7 @@ class Summary:
     findings: tuple[Finding, ...] = ()
     notices: tuple[str, ...] = ()
     last_output: tuple[str, ...] = ()  # until the first step, when there is little else to show
+    not_finite: tuple[str, ...] = ()  # "loss is NaN", for each logged value that is so right now
     bell: bool = False
 
 
@@ -96,6 +98,7 @@ def summary(hosts: Sequence[JobState], findings: Sequence[Finding], scope: Scope
         findings=tuple(findings),
         notices=_notices(hosts),
         last_output=() if scope and scope.rank.steps else terminal_lines(job.output)[-LAST_LINES:],
+        not_finite=_not_finite(scope.rank) if scope else (),
         bell=bool(job.info and job.info.settings and job.info.settings.bell),
     )
 
@@ -126,6 +129,14 @@ def _progress(scope: Scope) -> Progress | None:
         step_us = sum(sum(b.cost_us.values()) for b in latest) / sum(b.steps for b in latest)
         left_s = max(one.length - one.steps, 0) * step_us / 1e6
     return Progress(name, one.number, one.steps, one.length, left_s)
+
+
+def _not_finite(rank: RankState) -> tuple[str, ...]:
+    return tuple(
+        f"{name} is {'NaN' if math.isnan(series.last) else 'infinite'}"
+        for name, series in rank.logged.items()
+        if series.last is not None and not math.isfinite(series.last)
+    )
 
 
 def _notices(hosts: Sequence[JobState]) -> tuple[str, ...]:
