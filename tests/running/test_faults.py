@@ -18,7 +18,8 @@ from steptop.wire import addresses
 from steptop.wire.messages import MAX_MESSAGE_BYTES
 from steptop_tui.sources import open_live
 from support.jobs import run_job, write_script
-from support.running import TRAINING, Running, end, is_gone, until
+from support.running import TRAINING, Running, end, is_gone
+from support.waiting import until
 
 VIEWER = """
     import time

@@ -10,7 +10,8 @@ import pexpect
 import pytest
 
 from support.jobs import STEPTOP, run_job, write_script
-from support.running import IDLING, Running, environment, is_gone, until
+from support.running import IDLING, Running, environment, is_gone
+from support.waiting import until
 
 COUNTING = """
     import os, signal, time

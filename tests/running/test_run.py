@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from steptop.wire import addresses
 from steptop_tui.cli import group
 from support.jobs import STEPTOP, report_of, run_job, write_script
-from support.running import until
+from support.waiting import until
 
 ECHO = "import sys; print(__name__, sys.argv[1:])"
 

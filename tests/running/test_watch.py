@@ -9,7 +9,8 @@ import pytest
 
 from steptop.wire import addresses
 from support.jobs import STEPTOP, report_of, run_job, write_script
-from support.running import environment, until
+from support.running import environment
+from support.waiting import until
 
 SETUP = """
     import json, os, sys, time, steptop, torch

@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from support.jobs import STEPTOP, report_of, write_script
-from support.simulated import LiveJob, until
+from support.simulated import LiveJob
+from support.waiting import until
 
 TRAINING = """
     import os, pathlib, time, torch

@@ -10,7 +10,7 @@ from steptop.analysis.state import JobState
 from steptop.wire.codec.keyframes import copy_state
 from steptop_tui.sources import open_source
 from support.running import TRAINING, Running
-from support.simulated import until
+from support.waiting import until
 
 
 def test_live_replay_and_report_agree(tmp_path):

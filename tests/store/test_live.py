@@ -12,7 +12,8 @@ from steptop.analysis.replay.track import Track, steps_of
 from steptop.wire import addresses
 from steptop.wire.codec import Malformed
 from steptop_tui.sources import live, open_live, open_source
-from support.simulated import LiveJob, until
+from support.simulated import LiveJob
+from support.waiting import until
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ from steptop.wire import entries as e
 from steptop_tui.sources import open_source
 from steptop_tui.sources.base import SourceError
 from steptop_tui.sources.player import Player
-from support.simulated import TICK_US, LiveJob, Simulation, record, until
+from support.simulated import TICK_US, LiveJob, Simulation, record
+from support.waiting import until
 
 ALERTS_US = (5_000_000, 12_000_000)
 
@@ -130,11 +131,11 @@ def test_a_live_view_is_paused_wound_back_and_catches_up(tmp_path, clock):
 def two_hosts(tmp_path, first_ticks=200, **second):
     """The second host's collector began 9 s earlier, and its clock runs 5% fast."""
     paths = [tmp_path / "a.steptop", tmp_path / "b.steptop"]
-    record(paths[0], Simulation(job_id="7").ticks(first_ticks))
+    record(paths[0], Simulation(job_id="7").ticks(first_ticks), keep=False)
     other = {"rank": 1, "job_id": "7", "started_at": 0.0, **second}
     ticks = Simulation(setup_us=9_400_000, pace=1.05, **other).ticks(246)
     ticks[119].entries.append(e.Alert(30_000_000, "hang", "critical", 1))
-    record(paths[1], ticks)
+    record(paths[1], ticks, keep=False)
     return [str(path) for path in reversed(paths)]
 
 

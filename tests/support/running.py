@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
@@ -13,6 +12,7 @@ from steptop.analysis.report import report
 from steptop.wire import addresses
 from steptop.wire.recording import RecordingError
 from support.jobs import STEPTOP, write_script
+from support.waiting import until
 
 # The model's steps do not depend on how long the test takes: it waits in a loop of its own.
 TRAINING = """
@@ -50,15 +50,6 @@ IDLING = """
     while not os.path.exists("release"):
         time.sleep(0.02)
 """
-
-
-def until(holds, timeout_s=90):
-    """The first true value that `holds` returns."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := holds()):
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
-    return value
 
 
 def is_gone(process):

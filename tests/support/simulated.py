@@ -82,13 +82,14 @@ class Simulation:
             yield e.PassEnded(self.rank, pass_id, self._end_us, True)
 
 
-def record(path, ticks, *, close=True):
-    """Writes a recording, and returns the state after each tick."""
+def record(path, ticks, *, close=True, keep=True):
+    """Writes a recording. With `keep`, which is slow, it returns the state after each tick."""
     writer, state, states = Writer(path), JobState(), []
     for tick in ticks:
         fold(state, tick)
         writer.append(tick, state)
-        states.append(copy_state(state))
+        if keep:
+            states.append(copy_state(state))
     assert writer.close() if close else writer.flush(10)
     return states
 
@@ -152,12 +153,3 @@ class LiveJob:
                 if self._server.serve():
                     self.stacks_wanted.set()
             time.sleep(0.005)
-
-
-def until(read, holds, timeout_s=60):
-    """The first value of ``read`` for which ``holds`` is true."""
-    deadline = time.monotonic() + timeout_s
-    while not holds(value := read()):
-        assert time.monotonic() < deadline, f"it never came about; last: {repr(value)[-600:]}"
-        time.sleep(0.02)
-    return value

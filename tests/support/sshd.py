@@ -15,6 +15,7 @@ SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbi
 SSH = shutil.which("ssh")
 MISSING = None if SSHD and SSH else "needs OpenSSH: install openssh-server and openssh-client"
 HOST = "box"
+BEHIND = "behind"  # the same server, reached with itself as the jump host
 
 
 class Box:
@@ -71,6 +72,8 @@ class Box:
             ForceCommand printf 'Welcome! \\\\365STF is no frame\\\\n'; eval "$SSH_ORIGINAL_COMMAND"
         """)
         (folder / "ssh_config").write_text(f"""
+            Host {BEHIND}
+            ProxyJump {HOST}
             Host *
             HostName 127.0.0.1
             Port {self._listener.getsockname()[1]}
