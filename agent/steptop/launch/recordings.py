@@ -12,8 +12,6 @@ from pathlib import Path
 from steptop.launch import LaunchError
 from steptop.wire import addresses
 
-SUFFIX = ".steptop"
-
 
 def create(
     wanted: Path | None, name: str, run_id: str, tell: Callable[[str], None]
@@ -39,11 +37,10 @@ def create(
 def _create_automatic(name: str, run_id: str, tell: Callable[[str], None]) -> tuple[Path, int]:
     folder = addresses.data_dir()
     stem = re.sub(r"[^A-Za-z0-9_]+", "-", name.removesuffix(".py")).strip("-")[:60] or "run"
+    file = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id}{addresses.RECORDING_SUFFIX}"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _create_numbered(
-            folder / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{run_id}{SUFFIX}"
-        )
+        return _create_numbered(folder / file)
     except OSError as error:  # a full home directory should not cost the user a place in the queue
         tell(f"this run is not recorded: cannot write to {folder} ({error.strerror})")
         return Path(os.devnull), os.open(os.devnull, os.O_WRONLY)

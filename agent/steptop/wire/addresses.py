@@ -19,6 +19,7 @@ from pathlib import Path
 MAX_SOCKET_PATH = 103  # macOS; Linux allows 107
 ROOM_FOR_NAMES = 24  # "/<id>/<socket>"
 MANIFEST = "run.json"
+RECORDING_SUFFIX = ".steptop"
 RUN_ID = re.compile(r"[0-9a-f]{8}")
 ABANDONED_AFTER_S = 60.0  # younger folders may not have been locked yet
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from steptop.wire import addresses
-from steptop.wire.recording import SUFFIX, Reader, RecordingError
+from steptop.wire.recording import Reader, RecordingError
 from steptop.wire.recording.places import NAMED
 from steptop_tui.sources.base import SourceError
 
@@ -90,7 +90,7 @@ def find_recording(wanted: str) -> Path:
 def _is_path(wanted: str) -> bool:
     """A run is named after its script, which is often in the working directory too."""
     path = os.path.expanduser(wanted)
-    if wanted.endswith(SUFFIX):
+    if wanted.endswith(addresses.RECORDING_SUFFIX):
         return True
     if not (os.path.lexists(path) or os.sep in wanted):
         return False
@@ -133,7 +133,7 @@ def _not_found(wanted: str | None, known: list[Run]) -> str:
 def _recordings() -> Iterator[Path]:
     data = addresses.data_dir()
     with contextlib.suppress(OSError):
-        yield from data.glob(f"*{SUFFIX}")
+        yield from data.glob(f"*{addresses.RECORDING_SUFFIX}")
     with contextlib.suppress(OSError):
         yield from (Path(os.path.realpath(link)) for link in (data / NAMED).iterdir())
 

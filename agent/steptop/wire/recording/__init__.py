@@ -3,6 +3,4 @@
 from steptop.wire.recording.reader import Reader, RecordingError
 from steptop.wire.recording.writer import Writer
 
-SUFFIX = ".steptop"
-
-__all__ = ["SUFFIX", "Reader", "RecordingError", "Writer"]
+__all__ = ["Reader", "RecordingError", "Writer"]
