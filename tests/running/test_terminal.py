@@ -1,16 +1,20 @@
 """`steptop run` with the screen on, in a real terminal: the job never depends on it."""
 
 import contextlib
+import os
 import re
 import signal
+import sys
 
 import pexpect
 import psutil
+import pytest
 
 from steptop.analysis.replay import load_state
 from steptop.wire import addresses
 from support.jobs import STEPTOP, report_of, write_script
-from support.running import end, environment, is_gone, until
+from support.running import end, environment, is_gone
+from support.waiting import until
 
 WAITING = """
     import os, sys, time
@@ -64,31 +68,47 @@ def test_leaving_keeps_the_job_and_says_how_to_come_back(tmp_path):
     assert load_state(tmp_path / "run.steptop").output == "input: ''\n"
 
 
-def test_a_flooding_job_outlives_a_stopped_viewer_and_a_closed_terminal(tmp_path):
+def test_a_flooding_job_outlives_a_stopped_viewer_and_collector_and_a_closed_terminal(tmp_path):
     flood = """
-    for _ in range(1000):
-        sys.stdout.write("0123456789" * 10_000 + "\\n")
-    open("flooded", "w").close()
+    for megabytes, then in [(40, "small again"), (20, "flooded")]:
+        sys.stdout.write("0123456789" * 100_000 * megabytes + "\\n")
+        while os.fstat(1).st_size > megabytes * 900_000:
+            time.sleep(0.02)
+        open(then, "w").close()
     while not os.path.exists("end"):
         time.sleep(0.02)
     print("the end")
     """
     with on_screen(tmp_path, flood) as (screen, job):
         viewer = psutil.Process(screen.pid)
+        collector = psutil.Process(addresses.live_runs()[0].collector_pid)
         viewer.suspend()
+        collector.suspend()
         (tmp_path / "release").touch()
+        until((tmp_path / "small again").exists)
+        collector.resume()
         until((tmp_path / "flooded").exists)
         viewer.resume()
         screen.ptyproc.fileobj.close()
         until(lambda: is_gone(viewer))
-        output = addresses.live_runs()[0].folder / "output"
-        until(lambda: output.stat().st_size < 40e6)
-        family = [job, psutil.Process(addresses.live_runs()[0].collector_pid)]
+        family = [job, collector]
         (tmp_path / "end").touch()
         until(lambda: all(map(is_gone, family)))
     state = load_state(tmp_path / "run.steptop")
     assert state.ended.exit_code == 0 and state.output.endswith("the end\n")
-    assert state.output_skipped > 50e6 and (tmp_path / "run.steptop").stat().st_size < 5e6
+    assert state.output_skipped > 15e6 and (tmp_path / "run.steptop").stat().st_size < 5e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the output lies on a disk")
+def test_without_its_collector_the_output_is_on_no_disk_and_can_still_be_read(tmp_path):
+    with on_screen(tmp_path) as (screen, job):
+        psutil.Process(addresses.live_runs()[0].collector_pid).kill()
+        screen.expect("DISCONNECTED")
+        screen.send("q")
+        path = re.search(r"tail -f (\S+)", after_the_screen(screen))[1]
+        with open(path) as output:
+            assert output.read() == "input: ''\n"
+        assert os.readlink(f"/proc/{job.pid}/fd/1").startswith("/memfd:")
 
 
 def test_a_failures_traceback_is_on_the_terminal_afterwards(tmp_path):

@@ -11,7 +11,7 @@ from steptop.wire.entries import Entry, Output
 BURST_BYTES = 256_000
 BYTES_PER_S = 32_000
 LAST_WORDS_BYTES = 32_000
-MAX_FILE_BYTES = 32 * 2**20
+MAX_FILE_BYTES = 4 * 2**20
 
 
 class OutputFollower:
@@ -27,7 +27,7 @@ class OutputFollower:
         earned = (now_us - self._read_us) * BYTES_PER_S // 10**6 + LAST_WORDS_BYTES * last
         self._allowance, self._read_us = min(self._allowance + earned, BURST_BYTES), now_us
         size = os.fstat(self._descriptor).st_size
-        if size < self._position:  # the job has emptied it: `echo > /dev/stdout` does
+        if size < self._position:  # emptied by the keeper, or by the job's `echo > /dev/stdout`
             self._position = 0
         if size == self._position or not self._allowance:
             return []

@@ -1,7 +1,8 @@
 """Runs a job apart from the terminal, so that it outlives the screen.
 
 Only a parent learns an exit code, and ``steptop run`` may leave early. So the job's parent is
-the keeper: an idle fork that reports the code to the collector. The job does not depend on it.
+the keeper: an idle fork that reports the code to the collector, and bounds the output file should
+the collector fail to. The job does not depend on it.
 """
 
 from __future__ import annotations
@@ -14,10 +15,9 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from steptop.launch import LaunchError, signals
+from steptop.launch import LaunchError, output, signals
 from steptop.launch.job import Job, ending, watched_environment
 from steptop.launch.link import Link
-from steptop.launch.start import OUTPUT_FILE
 
 TAIL_BYTES = 64_000
 
@@ -29,13 +29,14 @@ class DetachedJob:
         self.returncode: int | None = None  # stays so if the keeper is killed
         self.ended = threading.Event()
         self.signalled = False
-        self.output_path = link.run.folder / OUTPUT_FILE
-        self._output = os.open(self.output_path, os.O_RDWR | os.O_APPEND)
+        assert link.output_fd is not None
+        self._output = link.output_fd
         news, keepers_end = os.pipe()
         self._keeper = os.fork()
         if self._keeper == 0:
             _keep(job, link, self._output, keepers_end)
         os.close(keepers_end)
+        self.output_path = output.path_of(self._output, self._keeper, link.run.folder)
         self._news = os.fdopen(news)
         first = self._news.readline().strip()
         if not first.isdecimal():
@@ -76,7 +77,7 @@ class DetachedJob:
         os.waitpid(self._keeper, 0)
 
 
-def _keep(job: Job, link: Link, output: int, news: int) -> NoReturn:
+def _keep(job: Job, link: Link, output_fd: int, news: int) -> NoReturn:
     def report(line: object) -> None:
         with suppress(OSError):  # nobody listens once the user has left
             os.write(news, f"{line}\n".encode())
@@ -91,8 +92,8 @@ def _keep(job: Job, link: Link, output: int, news: int) -> NoReturn:
             process = subprocess.Popen(
                 job.argv,
                 env={**watched_environment(os.environ, link.locator), "PYTHONUNBUFFERED": "1"},
-                stdout=output,
-                stderr=output,
+                stdout=output_fd,
+                stderr=output_fd,
                 close_fds=False,
                 start_new_session=True,
             )
@@ -101,6 +102,8 @@ def _keep(job: Job, link: Link, output: int, news: int) -> NoReturn:
         else:
             link.send("join", pid=process.pid)
             report(process.pid)
+            with suppress(RuntimeError):  # out of threads
+                threading.Thread(target=output.keep_small, args=(output_fd,), daemon=True).start()
             returncode = process.wait()
             report(returncode)
             link.send("leave", **ending(returncode))

@@ -41,8 +41,10 @@ class Link:
         run: addresses.LiveRun,
         connection: socket.socket,
         collector: subprocess.Popen[bytes] | None = None,
+        output_fd: int | None = None,
     ) -> None:
         self.run = run
+        self.output_fd = output_fd  # if the job's output is captured
         self.done: control.Message | None = None
         self._connection = connection
         self._collector = collector  # if this process started it

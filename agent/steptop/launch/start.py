@@ -18,13 +18,12 @@ import msgspec
 
 from steptop import config
 from steptop.analysis.units import plain
-from steptop.launch import LaunchError, recordings, secrets
+from steptop.launch import LaunchError, output, recordings, secrets
 from steptop.launch.cluster import Placement
 from steptop.launch.link import Link, Tell
 from steptop.wire import addresses, control
 from steptop.wire.entries import Settings
 
-OUTPUT_FILE = "output"
 LOCK_TIMEOUT_S = 10.0
 MAX_NAME = 200
 MAX_COMMAND = 8000  # characters that are recorded
@@ -106,8 +105,8 @@ def _start_collector(request: Request, tell: Tell) -> Link:
         connection = undo.enter_context(control.connect(folder))
         output_fd = None
         if request.capture_output:
-            output_fd = os.open(folder / OUTPUT_FILE, os.O_RDWR | os.O_CREAT, 0o600)
-            handed_over.callback(os.close, output_fd)
+            output_fd = output.create(folder)
+            undo.callback(os.close, output_fd)
         plan = control.Plan(
             id=run_id,
             name=name,
@@ -132,7 +131,7 @@ def _start_collector(request: Request, tell: Tell) -> Link:
         run = plan.live_run(collector.pid)
         addresses.announce(run)
         undo.pop_all()
-    return Link(run, connection, collector)
+    return Link(run, connection, collector, output_fd)
 
 
 def _claim_folder(run_id: str, tell: Tell) -> tuple[Path, int]:
