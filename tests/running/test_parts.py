@@ -13,6 +13,7 @@ from steptop.launch.cluster import Placement, placement
 from steptop.wire import addresses, control
 from steptop.wire.entries import Ended, RankEnded, RankInfo
 from steptop_tui.cli.run_screen import last_output
+from support.agents import Agent
 
 HANG = Finding("hang", "critical", "No progress.", "Look at the stack.")
 
@@ -61,6 +62,27 @@ def test_rules_that_raise_are_reported_once_and_the_run_goes_on(tmp_path, monkey
     run, told = make_chronicle(tmp_path, monkeypatch, lambda hosts: 1 / 0)
     assert [run.tick(second * 10**9).seq for second in range(4)] == [1, 2, 3, 4]
     assert len(told) == 1 and "ZeroDivisionError" in told[0][0]
+    run.close()
+
+
+def test_a_backlog_is_folded_piece_by_piece_each_at_its_own_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(chronicle, "TICK_BYTES", 5000)
+    run, _ = make_chronicle(tmp_path, monkeypatch, lambda hosts: [])
+    agent, much_later_ns, ticks = Agent(), 100 * 10**9, []
+    loader = agent.start()
+    for _ in range(40):
+        for _ in range(25):
+            agent.fetch(loader)
+            agent.learn()
+        run.receive(agent.message())
+        if run.is_full:
+            ticks.append(run.tick(much_later_ns))
+            assert ticks[-1].at_us == agent.now_ns // 1000
+    run.receive(agent.message(goodbye=True))
+    run.tick(much_later_ns)
+    rank = run.state.ranks[0]
+    assert (rank.steps, rank.stalls) == (1000, [])
+    assert len(ticks) >= 10 and max(len(tick.entries) for tick in ticks) < 250
     run.close()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -25,6 +25,13 @@ from steptop.wire.entries import Entry, Notice, RunInfo, Settings, Tick
 from steptop.wire.recording import Writer
 
 MAX_NOTICES = 200
+TICK_BYTES = 500_000  # of agents' messages: about 4000 steps
+
+
+class _Stamp(msgspec.Struct):
+    """The part of an agent's message that says when it was sent."""
+
+    at_ns: int
 
 
 class Chronicle:
@@ -43,10 +50,23 @@ class Chronicle:
         self._pending: list[Entry] = [_run_info(plan, self._settings)]
         self._told: set[str] = set()
         self._failed: set[str] = set()
+        self._received_bytes = 0  # since the last tick
+        self._newest = b""
 
     @property
     def has_pending(self) -> bool:
         return bool(self._pending)
+
+    @property
+    def is_full(self) -> bool:
+        """Tick before receiving more, so that a backlog is never in memory all at once."""
+        return self._received_bytes >= TICK_BYTES
+
+    def receive(self, message: bytes) -> None:
+        self._received_bytes += len(message)
+        self._newest = message
+        with self.guarding("timeline"):
+            self.assembler.receive(message)
 
     def notice(self, text: str) -> None:
         if text not in self._told and len(self._told) < MAX_NOTICES:
@@ -62,6 +82,9 @@ class Chronicle:
                 self.notice(f"An error in steptop's {part} ({error!r}); training is not affected.")
 
     def tick(self, now_ns: int) -> Tick:
+        if self.is_full:
+            now_ns = self._reached_ns(now_ns)
+        self._received_bytes, self._newest = 0, b""
         entries = self._gather(now_ns, last=False)
         with self.guarding("sensors"):
             entries += self._sensors.poll(self.state)
@@ -93,6 +116,12 @@ class Chronicle:
         except Exception as error:
             fields["summary"] = f"steptop: an error in steptop's report ({error!r})"
         return fields
+
+    def _reached_ns(self, now_ns: int) -> int:
+        """Within a backlog, time goes by the messages, or ranks would seem silent or gone."""
+        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
+            now_ns = min(now_ns, msgspec.msgpack.decode(self._newest, type=_Stamp).at_ns)
+        return max(now_ns, self._origin_ns + 1000 * (self.state.now_us + 1))
 
     def _gather(self, now_ns: int, *, last: bool) -> list[Entry]:
         if trouble := self._writer.take_notice():

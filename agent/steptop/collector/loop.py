@@ -59,7 +59,9 @@ class Collector:
             self._listen()
             if self._continued:
                 self._catch_up()
-            if time.monotonic() >= self._tick_at:
+            if self._chronicle.is_full:
+                self._tick()
+            elif time.monotonic() >= self._tick_at:
                 self._tick()
                 if self._is_over():
                     return
@@ -76,9 +78,10 @@ class Collector:
 
         assembler = self._chronicle.assembler
         if agents in ready:
-            with self._chronicle.guarding("timeline"):
-                for message in self._sockets.messages():
-                    assembler.receive(message)
+            for message in self._sockets.messages():
+                self._chronicle.receive(message)
+                if self._chronicle.is_full:
+                    break
             self._heard_at = time.monotonic()
         if viewers and viewers.socket in ready:
             with self._chronicle.guarding("service to viewers"):
@@ -102,9 +105,10 @@ class Collector:
 
     def _tick(self) -> None:
         self._ticked_at = now = time.monotonic()
-        self._tick_at = max(self._tick_at + TICK_S, now + TICK_S / 2)
+        self._tick_at = min(max(self._tick_at + TICK_S, now + TICK_S / 2), now + TICK_S)
         if not self._sockets.are_reachable:
             self._restore_folder()
+        self._sockets.renew()
         self._publish(self._chronicle.tick(time.perf_counter_ns()))
         if self._terminating:
             self._chronicle.flush()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import socket
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import zmq
@@ -16,6 +18,7 @@ from steptop.wire.messages import MAX_MESSAGE_BYTES
 
 QUEUED_MESSAGES = 64  # for each agent; beyond it, the agent's own bounded buffer takes over
 MESSAGES_AT_ONCE = 256
+RENEW_EVERY_S = 3600.0
 
 
 class Sockets:
@@ -23,6 +26,7 @@ class Sockets:
         self.run = plan.live_run(os.getpid())
         self._lock = plan.lock_fd
         self._state = state
+        self._renewed_at = time.monotonic()
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.agents = self._context.socket(zmq.PULL)
         self.agents.linger = 0
@@ -52,6 +56,13 @@ class Sockets:
         addresses.announce(self.run)
         Path(addresses.control_path(folder)).unlink(missing_ok=True)
         return control.listen(folder)
+
+    def renew(self) -> None:
+        """macOS deletes files in /tmp that have been left alone for three days."""
+        if time.monotonic() - self._renewed_at >= RENEW_EVERY_S:
+            self._renewed_at = time.monotonic()
+            with suppress(OSError):
+                addresses.announce(self.run)
 
     def messages(self) -> Iterator[bytes]:
         for _ in range(MESSAGES_AT_ONCE):
