@@ -16,7 +16,8 @@ from steptop_tui.sources.base import SourceError
 from steptop_tui.sources.remote import connection
 from support import sshd
 from support.jobs import STEPTOP
-from support.simulated import LiveJob, Simulation, record, until
+from support.simulated import LiveJob, Simulation, record
+from support.waiting import until
 
 
 @pytest.fixture
@@ -97,8 +98,10 @@ def test_a_link_that_falls_behind_gets_the_present_and_not_all_that_it_missed(bo
         assert box.carried_bytes < job.run.recording.stat().st_size / 3
 
 
-def test_a_refused_key_is_not_tried_again_and_again(box, job):
-    with closing(open_source([], ssh=["box"])) as source:
+@pytest.mark.parametrize("route", [{"ssh": [sshd.BEHIND]}, {"via": ["ssh box"]}], ids=str)
+def test_a_refused_key_is_not_tried_again_and_again(box, job, route):
+    with closing(open_source([], **route)) as source:
+        caught_up(source, job)
         (box.folder / "authorized_keys").write_text("")
         box.cut()
         box.up = True

@@ -15,7 +15,13 @@ from steptop.wire.codec import Malformed
 from steptop.wire.codec.packing import decode
 from steptop.wire.recording.frames import FrameFinder
 from steptop_tui.sources.remote import protocol
-from steptop_tui.sources.remote.route import PATH_VARIABLE, LinkError, Route, shell_script
+from steptop_tui.sources.remote.route import (
+    PATH_VARIABLE,
+    LinkError,
+    Route,
+    shell_script,
+    without_prompts,
+)
 
 Tell = Callable[[str], None]
 
@@ -46,6 +52,7 @@ class Connection:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=tell is None,
+                env=None if tell else without_prompts(),
             )
         except OSError as error:
             raise LinkError(f"cannot run {command[0]}: {(error.strerror or '').lower()}") from None

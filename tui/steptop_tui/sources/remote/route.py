@@ -18,8 +18,11 @@ _SSH_FAILED = 255
 _SSH_OPTIONS = (
     "ClearAllForwardings=yes",  # the user's own forwardings would open ports
     "RemoteCommand=none",
-    "ConnectTimeout=20",
 )
+# ssh counts the login to a jump host as connecting, and someone may be typing a password there.
+_ATTENDED = ("ConnectTimeout=60",)
+_UNATTENDED = ("ConnectTimeout=20", "BatchMode=yes")
+_JUMP_ENDED = ("UNKNOWN port 65535", "kex_exchange_identification", "stdio forwarding failed")
 # Trying these again would not help, and might get the user's address banned.
 _NEEDS_THE_USER = ("Permission denied", "Host key verification failed", "Too many authentication")
 
@@ -47,12 +50,15 @@ class Route:
                 return [*shlex.split(self.via or ""), "sh"]
             except ValueError as error:
                 raise LinkError(f"cannot read --via {self.label}: {str(error).lower()}") from None
-        options = [*_SSH_OPTIONS, *([] if may_prompt else ["BatchMode=yes"])]
+        options = [*_SSH_OPTIONS, *(_ATTENDED if may_prompt else _UNATTENDED)]
         shell = f"{self.via} sh" if self.via else "sh"
         return ["ssh", "-T", *(f"-o{option}" for option in options), "--", self.ssh, shell]
 
     def failure(self, exit_code: int | None, errors: Sequence[str]) -> LinkError:
         """For a command that ended before a relay spoke. ``errors`` are its last lines."""
+        # ssh's last words on a jump host that has failed hide the cause, which comes before.
+        errors = [one for one in errors if not any(end in one for end in _JUMP_ENDED)] or errors
+        lasting = any(words in line for words in _NEEDS_THE_USER for line in errors)
         said = errors[-1].rstrip(".") if errors else f"it ended with code {exit_code}"
         if NOT_FOUND in errors:
             return LinkError(self._not_found())
@@ -60,14 +66,14 @@ class Route:
             return LinkError(
                 f"cannot reach {self.ssh}: {said.removeprefix('ssh: ')}; "
                 f"check that `ssh {shlex.quote(self.ssh)}` works",
-                lasting=any(words in line for words in _NEEDS_THE_USER for line in errors),
+                lasting=lasting,
             )
         if self.via and not exit_code:
             return LinkError(
                 f"{self.label} ended without starting steptop; it must run the command that "
                 "follows it and pass on its input, as `docker exec -i NAME` does"
             )
-        return LinkError(f"cannot start steptop on {self.label}: {said}")
+        return LinkError(f"cannot start steptop on {self.label}: {said}", lasting=lasting)
 
     def _not_found(self) -> str:
         if chosen := os.environ.get(PATH_VARIABLE):
@@ -84,6 +90,12 @@ def routes(ssh: Sequence[str], via: Sequence[str]) -> list[Route]:
     hosts: list[str | None] = [*dict.fromkeys(ssh)] or [None]
     commands: list[str | None] = [*dict.fromkeys(via)] or [None]
     return [Route(host, command) for host in hosts for command in commands if host or command]
+
+
+def without_prompts() -> dict[str, str]:
+    """An environment: BatchMode reaches neither a jump host's ssh nor one that ``via`` names."""
+    refusal = str(files(__package__).joinpath("refuse_prompt.sh"))
+    return {**os.environ, "SSH_ASKPASS": refusal, "SSH_ASKPASS_REQUIRE": "force"}
 
 
 def shell_script() -> bytes:
