@@ -36,6 +36,7 @@ class History:
         self.growing = False
         self.modified_at = 0.0  # Unix time
         self._keyframes: list[Keyframe] = []
+        self._steps: dict[int, int] = {}  # of the keyframes that a search has met, by offset
         self._size = self._end = FIRST_FRAME  # of the file, and of its last intact frame
         self._first_us = 0
         self._damage_us: list[int] = []  # the last good moment before each damaged part
@@ -120,8 +121,10 @@ class History:
                 yield tick
 
     def _steps_at(self, keyframe: Keyframe) -> int:
-        state = keyframe.load(self._reader)
-        return steps_of(state) if state else sys.maxsize
+        if keyframe.start not in self._steps:
+            state = keyframe.load(self._reader)
+            self._steps[keyframe.start] = steps_of(state) if state else sys.maxsize
+        return self._steps[keyframe.start]
 
     def _scan(self) -> None:
         ours = fingerprint(JobState)
