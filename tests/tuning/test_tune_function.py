@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 import steptop
 from steptop.tuning import guard
 from steptop.tuning.results import ASSUMED_BATCHES
+from support.watching import shape, watching
 
 
 class Slow(Dataset):
@@ -231,3 +232,11 @@ def test_it_works_off_the_main_thread():
 def test_bad_input_names_its_cause(loader, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         steptop.tune(loader, **options)
+
+
+def test_trials_are_no_loops_of_a_watched_run(tmp_path):
+    loader = DataLoader(torch.ones(6, 2))
+    with watching(tmp_path) as job:
+        steptop.tune(loader, workers=[0, 1])
+        list(loader)
+    assert shape(job) == [("load", 6, 0)]

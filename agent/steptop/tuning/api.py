@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from steptop import session
+from steptop.runtime.recorder import recorder
 from steptop.tuning import TuningError, text
 from steptop.tuning.copies import Original
 from steptop.tuning.demand import Observer, devices_in_use
@@ -78,7 +80,7 @@ def tune(
         return _observe(step, original, settings, tuner) if step else Demand()
 
     try:
-        with _random_state_kept():
+        with _random_state_kept(), _unwatched():
             tuner.run(demand_at(original.settings), demand_at, where=None)
         emit(Ended())
     except KeyboardInterrupt:
@@ -123,6 +125,18 @@ def _observe(
             step(batch)
     tuner.saw_wait(observer.longest_wait_s)
     return observer.demand
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Trials are none of the job's loops, so a run that is being watched shows them as idle."""
+    session.idle(True)
+    recorder.busy = True
+    try:
+        yield
+    finally:
+        recorder.busy = False
+        session.idle(False)
 
 
 @contextmanager
