@@ -1,17 +1,20 @@
 """Keys and clicks, in the running app."""
 
+import contextlib
 import re
 import time
 
 import pytest
 
 from steptop.wire import entries as e
-from steptop_tui.app import PickApp, WatchApp
+from steptop_tui.app import PickApp, WatchApp, skip_setup
 from steptop_tui.display import DisplayOptions
 from steptop_tui.keys import KEYS, VIEWS
+from steptop_tui.sources import open_source
 from steptop_tui.sources.base import SourceError
 from steptop_tui.sources.catalog import Run
 from steptop_tui.sources.player import Player
+from support.exact_runs import TRAINING_MS, ExactRun
 from support.screens import AsIfLive, in_event_loop, in_state, showing
 from support.story import LIVE_US, STALLED_US
 
@@ -152,6 +155,7 @@ async def test_one_table_gives_help_and_palette(recorded):
         assert all(key.words in shown for key in offered)
         assert "Zoom in" not in shown
         assert "Phases over" in await screen.press("escape", "2", ":", *"logged", "enter")
+        assert "supply" in await screen.press("1", ":", *"work", "enter")
         for key in KEYS:
             assert any(hasattr(one, f"do_{key.action[0]}") for one in (controls, *controls.views))
 
@@ -232,3 +236,12 @@ async def test_the_screen_of_our_own_job_closes_after_it_unless_a_key_comes(reco
             controls = screen.app.controls
             controls.take(controls.frame, time.monotonic() + 11)
             assert controls.leaving == leaves
+
+
+@pytest.mark.parametrize(("steps", "at_us"), [(9, 533_000), (0, 0)])
+def test_a_replay_plays_from_the_first_step_if_there_is_one(tmp_path, steps, at_us):
+    path = ExactRun().epoch([TRAINING_MS] * steps).save(tmp_path / "run.steptop")
+    with contextlib.closing(open_source([str(path)])) as source:
+        player = Player(source, replay=True, clock=lambda: 0.0)
+        skip_setup(player, source)
+        assert (player.read().at_us, player.mode) == (at_us, "REPLAY")

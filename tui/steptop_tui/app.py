@@ -171,11 +171,20 @@ def watch(
     close_when: Callable[[], bool] | None = None,
 ) -> Outcome:
     """Shows a run until the user leaves or ``close_when`` holds. The caller closes the source."""
-    app = WatchApp(Player(source, replay=replay, speed=speed), _as_possible(options), interrupt)
+    player = Player(source, replay=replay, speed=speed)
+    if replay:
+        skip_setup(player, source)
+    app = WatchApp(player, _as_possible(options), interrupt)
     terminal = app.run_on_terminal(close_when)
     if app.failure:
         raise app.failure
     return Outcome(interrupted=app.controls.interrupted, terminal_closed=terminal.gone)
+
+
+def skip_setup(player: Player, source: Source) -> None:
+    """Imports and loading can take minutes, in which a replay would show nothing."""
+    if player.read().last_step:
+        player.seek_to(source.at_step(1).at_us)
 
 
 def pick_run(runs: Sequence[Run], options: DisplayOptions | None = None) -> Run | None:

@@ -86,12 +86,14 @@ class Palette(Prompt):
         self._cursor = Cursor()
 
     def _matching(self) -> list[Key]:
+        """Those that begin with what was typed come first."""
         wanted = self.typed.casefold().split()
-        return [
+        found = [
             key
             for key in self._commands
             if all(f" {word}" in f" {key.words} {key.hint}".casefold() for word in wanted)
         ]
+        return sorted(found, key=lambda key: not key.words.casefold().startswith(" ".join(wanted)))
 
     @property
     def keys(self) -> Sequence[Key]:
