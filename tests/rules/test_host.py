@@ -17,6 +17,13 @@ def test_a_slow_line():
     assert found.predicted_speedup == pytest.approx(2, rel=0.01)
 
 
+@pytest.mark.parametrize("code", ["log(x)", "for row in rows:", "writer.add(", "upload(x),"])
+def test_the_change_for_a_slow_line_is_valid_python(code):
+    change = with_line(30, code=code).only("slow-code").change
+    compile(change, "change", "exec")
+    assert (code in change) == (code == "log(x)")
+
+
 def test_the_gain_from_a_line_stops_at_the_workers_pace():
     found = with_line(30, fetch=100).only("slow-code")
     assert found.predicted_speedup == pytest.approx(60 / 50, rel=0.01)

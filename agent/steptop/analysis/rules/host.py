@@ -64,6 +64,12 @@ def _mostly_collects(loop: LoopState, line: Line) -> bool:
     return 0 in loop.gc and 2 * (loop.gc[0].host_us - elsewhere_us) >= line.host_us
 
 
+def _stands_alone(code: str) -> bool:
+    """A block's first line, or part of a long statement, cannot be pasted under an ``if``."""
+    balanced = sum(map(code.count, "([{")) == sum(map(code.count, ")]}"))
+    return bool(code) and balanced and not code.endswith((":", ",", "\\"))
+
+
 def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:
     lost_us, code = _own_us(line), case.code(site)
     each = units.duration_us(lost_us / line.count)
@@ -82,7 +88,7 @@ def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Fin
         lost_us=lost_us,
         gain=gain,
         cause=f"{f'`{code}`' if code else 'It'} {doing} for {each} a time, {line.count:,} times.",
-        change=f"if {unit} % {every} == 0:\n    {code or '...'}",
+        change=f"if {unit} % {every} == 0:\n    {code if _stands_alone(code) else '...'}",
         catch="The speed-up is that of removing the line, if training can do without it.",
         evidence={
             "code": code,
