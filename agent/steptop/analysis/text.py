@@ -81,7 +81,7 @@ def _outcome(run: Report) -> Iterator[Block]:
 def _errors(run: Report) -> Iterator[Block]:
     failed = [rank for rank in run["ranks"] if rank["error"]]
     if failed:
-        yield Heading("The job's error")
+        yield Heading("It ended with")
     for rank in failed:
         yield Paragraph(f"Rank {rank['rank']}: " * (len(run["ranks"]) > 1) + rank["error"])
 

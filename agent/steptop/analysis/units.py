@@ -9,9 +9,7 @@ from typing import TypeGuard
 from steptop.wire import phases
 
 DASH = "-"
-LARGEST_FACTOR = (
-    20  # beyond it, a prediction divides by a sliver of time that is mostly noise
-)
+LARGEST_FACTOR = 20  # beyond it, a prediction divides by a sliver of time that is mostly noise
 
 _ESCAPES = re.compile(
     r"""
