@@ -1,7 +1,7 @@
 """What a stack sample makes of the line that it lands on."""
 
-import linecache
 import sys
+import weakref
 
 import pytest
 
@@ -54,10 +54,10 @@ class Spy:
 def test_the_kind_of_a_call(tmp_path, line, kind):
     path, spy = tmp_path / "line.py", Spy()
     path.write_text(line + "\n")
-    kind_of_call.cache_clear()
-    linecache.clearcache()
-    exec(compile(line, path, "exec"), {"x": spy, "torch": spy, "input": spy})
-    assert spy.kind == kind
+    code = compile(line, path, "exec")
+    exec(code, {"x": spy, "torch": spy, "input": spy})
+    code = weakref.ref(code)
+    assert spy.kind == kind and code() is None
 
 
 def test_whose_code_a_path_is():

@@ -6,7 +6,6 @@ import dis
 import itertools
 import linecache
 import re
-from functools import lru_cache
 from types import CodeType
 
 from steptop.wire.entries import COPY, PLAIN, QUEUED, READBACK, WAITING
@@ -28,11 +27,23 @@ _ONLY_A_TYPE = re.compile(r"\s*(dtype\s*=\s*)?(torch\.(?!device)\w+|[\w.]*dtype)
 _TO_HOST = re.compile(r"""(?:^|device\s*[=(])\s*["']cpu["'](?!\s*if\b)""")
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "FORMAT_", "UNARY_NOT")
 _NAME_AT_END = re.compile(r"(\.?\w+)\s*$")
-_ANY_CALL = re.compile(r"(\.?\w+)\((?=([^()]*))")
+_ANY_CALL = re.compile(r"(\.?\w+)\((?=([^)]*))")
+MAX_KNOWN = 4096
+
+# Not by the code object: one of torch.compile's that lives until exit prints errors as it goes.
+_known: dict[tuple[str, bytes, int, int], int] = {}
 
 
-@lru_cache(maxsize=4096)
 def kind_of_call(code: CodeType, offset: int, line: int) -> int:
+    key = (code.co_filename, code.co_code, offset, line)
+    if key not in _known:
+        if len(_known) >= MAX_KNOWN:
+            _known.clear()
+        _known[key] = _read_kind(code, offset, line)
+    return _known[key]
+
+
+def _read_kind(code: CodeType, offset: int, line: int) -> int:
     if code.co_name == "get" and code.co_filename.endswith(("queue.py", "queues.py")):
         return TAKING
     if dis.opname[code.co_code[offset]].startswith(_TESTS_A_VALUE):
