@@ -57,3 +57,7 @@ def test_sampling_starts_early_costs_under_a_hundredth_and_is_out_of_step():
     assert 0 not in run.probed_steps and 1 in run.probed_steps
     assert bare.now_ns < run.now_ns < 1.01 * bare.now_ns
     assert {step % 4 for step in run.probed_steps if step > 100} == {0, 1, 2, 3}
+
+
+def test_a_rare_optimizer_step_is_timed_without_the_steps_after_it():
+    assert Simulated(40, accumulate=8).probed_steps == {1, 2, 3, 4, 15, 16, 23, 24, 31, 32}

@@ -50,6 +50,7 @@ class Windows:
 
     A window runs from a model call to the next call of the same model, which is one step. Each call
     gets a few windows after its first, which is warm-up. Later ones open when ``due`` says so.
+    An optimizer's first windows end at the next call of any kind: it may step only now and then.
     """
 
     def __init__(self, due: Callable[[], bool], closed: Callable[[], None] = lambda: None) -> None:
@@ -57,18 +58,21 @@ class Windows:
         self._timed: dict[int, int] = {}
         self._opener = 0
         self._left = 0
+        self._brief = False
 
     def covers(self, word: int) -> bool:
         inside = self._opener != 0
         self._left -= 1
-        if inside and (word == self._opener or self._left < 0):
+        is_call = word & marks.CODE in marks.MODEL_CODES
+        if inside and (word == self._opener or self._left < 0 or (self._brief and is_call)):
             self._opener = 0
             self._closed()
-        if word & marks.CODE in marks.MODEL_CODES:
+        if is_call:
             timed = self._timed.get(word)
             new = timed is not None and timed < FIRST_WINDOWS
             if not self._opener and (new or self._due()):
                 self._opener, self._left = word, LONGEST_WINDOW
+                self._brief = new and word == marks.OPTIMIZER
             if timed is not None:
                 self._timed[word] = timed + (self._opener != 0)
             elif len(self._timed) < MAX_WORDS:
