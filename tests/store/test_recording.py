@@ -130,7 +130,7 @@ def test_a_growing_file_is_followed_through_a_half_written_frame(path, tmp_path)
 
 
 def test_a_file_that_grows_without_a_lock_is_followed_too(path):
-    record(path, Simulation().ticks(60))
+    record(path, Simulation().ticks(60), keep=False)
     data = path.read_bytes()
     path.write_bytes(data[:2000])
     with closing(History(path)) as past, path.open("ab", buffering=0) as file:
@@ -184,7 +184,7 @@ def test_what_is_no_file_is_refused_at_once(path, tmp_path):
 
 def test_a_fuzzed_file_never_yields_a_tick_that_was_not_written(path):
     written, chance = Simulation(step_us=100_000).ticks(24), random.Random(3)
-    record(path, written)
+    record(path, written, keep=False)
     whole, kept = path.read_bytes(), 0
     for _ in range(300):
         path.write_bytes(mutated(whole, chance))
@@ -199,7 +199,7 @@ def test_a_fuzzed_file_never_yields_a_tick_that_was_not_written(path):
 
 def test_nonsense_within_valid_checksums_opens_or_is_refused(path):
     chance, opened = random.Random(4), 0
-    record(path, Simulation(step_us=100_000).ticks(12))
+    record(path, Simulation(step_us=100_000).ticks(12), keep=False)
     whole = frames_of(path)[:-1]
     for _ in range(400):
         found = whole[: chance.choice([-1, None])]
@@ -242,20 +242,21 @@ def test_a_stalled_disk_holds_up_nobody_and_a_keyframe_mends_the_gap(path):
         fold(state, tick)
         recorder.append(tick, state)
 
-    for _ in range(160):
+    while not (notice := recorder.take_notice()):
         advance()
-    assert "the disk does not respond" in recorder.take_notice()
+    assert "the disk does not respond" in notice
+    for _ in range(40):
+        advance()
     assert recorder.take_notice() is None
     os.set_blocking(disk, False)
     with open(disk, "rb") as pipe, path.open("wb") as file:
-        while not recorder.flush(0.01):
-            file.write(pipe.read() or b"")
         advance(e.Ended("finished", 0))
+        assert not recorder.close(0.01)  # with its buffer still full
         while not recorder.close(0.01):
             file.write(pipe.read() or b"")
         file.write(pipe.read() or b"")
     assert len(list(ticks(path))) < state.seq
-    assert load_state(path).ranks == state.ranks
+    assert (load_state(path).ranks, load_state(path).ended) == (state.ranks, state.ended)
 
 
 def test_a_full_disk_is_told_of_and_what_fitted_opens(path):

@@ -33,10 +33,11 @@ class Spool:
     def waiting_bytes(self) -> int:
         return self._waiting_bytes
 
-    def offer(self, data: bytes) -> bool:
+    def offer(self, data: bytes, *, beyond_limit: bool = False) -> bool:
         """False if there is no room for it."""
         with self._changed:
-            if self._chunks and self._waiting_bytes + len(data) > self._limit_bytes:
+            fits = not self._chunks or self._waiting_bytes + len(data) <= self._limit_bytes
+            if not (fits or beyond_limit):
                 return False
             self._chunks.append(data)
             self._waiting_bytes += len(data)

@@ -76,7 +76,7 @@ class Writer:
         if not self._closed:
             self._closed = True
             self._write_batch()
-            if self._weight:
+            if self._weight or self._gap:
                 self._write_keyframe()
             steps = self._steps[min(self._steps)] if self._steps else 0
             self._offer(frames.CLOSING, encode(frames.Closing(self._ended, steps)))
@@ -138,4 +138,6 @@ class Writer:
                 self._gap = False
 
     def _offer(self, kind: int, payload: bytes) -> bool:
-        return self._spool.offer(frames.frame(kind, self._now_us, payload))
+        # The last frames say how the run ended and mend any gap, and there is no second try.
+        frame = frames.frame(kind, self._now_us, payload)
+        return self._spool.offer(frame, beyond_limit=self._closed)
