@@ -8,7 +8,7 @@ import pytest
 
 from steptop.analysis.finding import Finding
 from steptop.analysis.state import JobState, RankState, Stall
-from steptop.collector import alerts, chronicle, members, output
+from steptop.collector import alerts, chronicle, members, output, sockets
 from steptop.launch.cluster import Placement, placement
 from steptop.wire import addresses, control
 from steptop.wire.entries import Ended, RankEnded, RankInfo
@@ -89,12 +89,25 @@ def test_a_backlog_is_folded_piece_by_piece_each_at_its_own_time(tmp_path, monke
 def make_chronicle(folder, monkeypatch, rules, bell=False):
     watcher, told = alerts.Alerts(rules), []
     monkeypatch.setattr(alerts, "Alerts", lambda: watcher)
-    recording = os.open(folder / "run.steptop", os.O_WRONLY | os.O_CREAT)
-    plan = control.Plan(
+    plan = make_plan(folder, os.open(folder / "run.steptop", os.O_WRONLY | os.O_CREAT), bell)
+    return chronicle.Chronicle(plan, lambda *said: told.append(said)), told
+
+
+def make_plan(folder, recording=-1, bell=False):
+    return control.Plan(
         "0" * 8, "run", [], "/", 0.0, 0, None, {"bell": bell}, 0, str(folder), "", None, -1, -1,
         recording, None,
     )  # fmt: skip
-    return chronicle.Chronicle(plan, lambda *said: told.append(said)), told
+
+
+def test_a_manifest_that_a_cleaner_of_tmp_would_take_is_renewed(tmp_path, monkeypatch):
+    served = sockets.Sockets(make_plan(tmp_path), JobState())
+    served.renew()
+    assert addresses.read_run(tmp_path) is None
+    monkeypatch.setattr(sockets, "RENEW_EVERY_S", 0)
+    served.renew()
+    served.close()
+    assert addresses.read_run(tmp_path) == served.run
 
 
 def make_members(alive):

@@ -18,7 +18,8 @@ from support.waiting import until
 
 WAITING = """
     import os, sys, time
-    print("input:", repr(sys.stdin.read()))
+    with open("/dev/stdout", "a") as again:  # as `tee /dev/stdout` opens it
+        print("input:", repr(sys.stdin.read()), file=again)
     with open("pid.new", "w") as file:
         file.write(str(os.getpid()))
     os.rename("pid.new", "pid")

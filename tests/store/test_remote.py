@@ -99,14 +99,17 @@ def test_a_link_that_falls_behind_gets_the_present_and_not_all_that_it_missed(bo
 
 
 @pytest.mark.parametrize("route", [{"ssh": [sshd.BEHIND]}, {"via": ["ssh box"]}], ids=str)
-def test_a_refused_key_is_not_tried_again_and_again(box, job, route):
+def test_a_refused_key_is_not_tried_again_nor_is_an_empty_password(box, job, route):
     with closing(open_source([], **route)) as source:
         caught_up(source, job)
         (box.folder / "authorized_keys").write_text("")
+        config = box.folder / "sshd_config"
+        config.write_text("PasswordAuthentication yes\n" + config.read_text())  # the first counts
         box.cut()
         box.up = True
         last = until(source.latest, lambda now: "Attach again" in "".join(now.notices))
         assert "Permission denied" in last.notices[0]
+    assert "Failed password" not in (box.folder / "log").read_text()
 
 
 def test_ssh_may_prompt_before_the_screen_but_never_over_it(box, job):
