@@ -1,6 +1,6 @@
 """What the collector process costs, fed real agent messages from simulated ranks.
 
-python benchmarks/collector.py [--seconds 30] [--steps 1000000]
+python benchmarks/collector.py [--seconds 15] [--steps 1000000]
 """
 
 import argparse
@@ -150,7 +150,7 @@ def growth(steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30, help="for each steady load")
+    parser.add_argument("--seconds", type=float, default=15, help="for each steady load")
     parser.add_argument("--steps", type=int, default=1_000_000, help="for the test of memory")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:

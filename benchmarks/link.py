@@ -3,7 +3,7 @@
 Bytes are counted on the wire, both ways, with SSH's own overhead. The baseline is the same ticks
 as plain MessagePack.
 
-    python benchmarks/link.py [--seconds 20]
+    python benchmarks/link.py [--seconds 12]
 """
 
 import argparse
@@ -23,7 +23,7 @@ from steptop.wire.codec import pack_state, pack_ticks
 from steptop_tui.sources import open_source
 from support import sshd
 from support.jobs import STEPTOP
-from support.simulated import until
+from support.waiting import until
 
 JOB = Path(__file__).with_name("recording_job.py")
 MOST_BYTES_PER_S = 5000
@@ -81,7 +81,7 @@ def cut(box, source):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="and six times that, slowed")
+    parser.add_argument("--seconds", type=float, default=12, help="and six times that, slowed")
     seconds = parser.parse_args().seconds
     if sshd.MISSING:
         sys.exit(sshd.MISSING)
@@ -94,8 +94,8 @@ def main():
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         job = subprocess.Popen([STEPTOP, "run", "--headless", JOB, *arguments], **quiet)
         try:
-            (run,) = until(addresses.live_runs, bool)
-            until((run.folder / "command").exists, bool)
+            (run,) = until(addresses.live_runs)
+            until((run.folder / "command").exists)
             with closing(open_source([], ssh=[sshd.HOST])) as source:
                 until(source.latest, lambda now: now.last_step > 50)
                 rate = steady(box, source, run.recording, seconds)

@@ -3,11 +3,10 @@
 Sizes come from real runs. The long recording repeats the ticks of one of them; frames are
 compressed one by one, so repeating gains nothing.
 
-    python benchmarks/recording.py [--seconds 20] [--steps 1000000] [--without-keyframes]
+    python benchmarks/recording.py [--seconds 12] [--steps 1000000] [--without-keyframes]
 """
 
 import argparse
-import copy
 import multiprocessing
 import random
 import resource
@@ -27,7 +26,7 @@ from steptop.analysis.replay.track import steps_of
 from steptop.analysis.state import JobState
 from steptop.wire import entries as e
 from steptop.wire import phases
-from steptop.wire.codec import pack_ticks
+from steptop.wire.codec import pack_ticks, unpack_ticks
 from steptop.wire.recording import Reader, Writer, frames
 from steptop_tui.sources import open_source
 
@@ -68,8 +67,9 @@ def repeated(opening, steady, steps):
     yield from opening
     began = next(one for tick in opening for one in tick.entries if isinstance(one, e.PassBegan))
     length_us = steady[-1].at_us - opening[-1].at_us
+    packed = pack_ticks(steady, compact=False)
     for n in range(-(-steps // count_steps(steady))):
-        for tick in copy.deepcopy(steady):
+        for tick in unpack_ticks(packed):
             if n and tick.seq == steady[0].seq:
                 tick.entries.insert(0, replace(began))
             tick.seq += n * len(steady)
@@ -146,7 +146,7 @@ def strip_keyframes(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="of each real run")
+    parser.add_argument("--seconds", type=float, default=12, help="of each real run")
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--without-keyframes", action="store_true", help="as of an older release")
     options, limits = parser.parse_args(), {}

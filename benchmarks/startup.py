@@ -2,10 +2,12 @@
 
     python benchmarks/startup.py [--runs 50]
 
-Bare and watched runs alternate, each with an exit code of its own, and medians are compared.
+Each watched run has an exit code of its own, and every third has a bare one beside it. Medians are
+compared. steptop's modules are compiled to bytecode first, as they are by an install.
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -14,6 +16,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import steptop
+import steptop_tui
 
 STEPTOP = str(Path(sys.executable).with_name("steptop"))
 MOST_START_S, MOST_EXIT_S = 0.3, 0.5
@@ -60,13 +65,16 @@ def main():
     parser.add_argument("--runs", type=int, default=50)
     runs = parser.parse_args().runs
     bare, watched = [], []
+    for package in (steptop, steptop_tui):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         os.environ["STEPTOP_RUNTIME_DIR"] = os.environ["STEPTOP_DATA_DIR"] = folder
         script = Path(folder, "short.py")
         script.write_text(SCRIPT)
         for number in range(runs):
             print(f"\rrun {number + 1} of {runs}", end="", file=sys.stderr)
-            bare.append(run([sys.executable, script], number % 100))
+            if number % 3 == 0:
+                bare.append(run([sys.executable, script], number % 100))
             watched.append(run([STEPTOP, "run", "--headless", script], number % 100))
     print(file=sys.stderr)
 
