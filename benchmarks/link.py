@@ -3,7 +3,7 @@
 Bytes are counted on the wire, both ways, with SSH's own overhead. The baseline is the same ticks
 as plain MessagePack.
 
-    python benchmarks/link.py [--seconds 12]
+    python benchmarks/link.py [--seconds 40]
 """
 
 import argparse
@@ -81,7 +81,7 @@ def cut(box, source):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=12, help="and six times that, slowed")
+    parser.add_argument("--seconds", type=float, default=40, help="and six times that, slowed")
     seconds = parser.parse_args().seconds
     if sshd.MISSING:
         sys.exit(sshd.MISSING)
