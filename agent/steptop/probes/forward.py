@@ -48,6 +48,11 @@ def _timed(original: Function) -> Function:
                 if word:
                     recorder.busy = True
                     recorder.mark(word)
+            # A call without stars stays in the interpreter's loop, which is much cheaper.
+            if not kwargs and len(args) == 1:
+                return original(self, args[0])
+            if not kwargs and len(args) == 2:
+                return original(self, args[0], args[1])
             return original(self, *args, **kwargs)
         except BaseException as error:
             hide_own_frame(error)

@@ -22,6 +22,7 @@ from steptop.wire.marks import BITS, EXHAUSTED, FETCHED
 from steptop.wire.messages import Pass
 
 _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
+_length = Tensor.__mro__[1].__len__  # type: ignore[attr-defined]  # Tensor's own is in Python
 _END_START = marks.word(marks.END, marks.START)
 _END_FETCH = marks.word(marks.END, marks.FETCH)
 _END_TEARDOWN = marks.word(marks.END, marks.TEARDOWN)
@@ -135,8 +136,8 @@ class Loaders:
                 batch = original(iterator)
                 first = batch[0] if type(batch) is list and batch else batch
                 try:
-                    size = first.shape[0] if reading.measured and type(first) is Tensor else None
-                except (IndexError, RuntimeError):  # a scalar, or a nested tensor
+                    size = _length(first) if reading.measured and type(first) is Tensor else None
+                except RuntimeError:  # a nested tensor
                     size = None
                 end = FETCHED | (size or reading.measure(batch) or 0) << BITS
                 return batch

@@ -79,7 +79,7 @@ class Devices:
     def retire(self) -> None:
         if self._clock:
             _retired.append(self._clock)
-        self._clock, recorder.mark = None, recorder.stamp
+        self._clock = recorder.timed_mark = None
 
     def _report(self, name: str, at_ns: int, value: float) -> None:
         self._logged.append((name, at_ns, value))
@@ -107,7 +107,7 @@ class Devices:
         info.device_uuid = None if uuid is None else str(uuid)
         info.device, info.timing = str(device), self._clock.timing if self._clock else "untimed"
         if self._clock:
-            recorder.mark = self._mark
+            recorder.timed_mark = self._mark
 
     def _mark(self, word: int) -> None:
         if clock := self._clock:

@@ -37,7 +37,7 @@ class Recorder:
         self.owner = 0  # the training thread
         self.strength = LOADS
         self.busy = False  # in a phase that takes in all calls made within it
-        self.mark: Callable[[int], None] = self.stamp  # a device's clock puts its own here
+        self.timed_mark: Callable[[int], None] | None = None  # a device's clock puts its own here
         self.words: dict[int, int] = {}  # the probes' cache, emptied every few seconds
         self.names: dict[str, int] = {}
         self.is_compiling: Callable[[], bool] = bool
@@ -54,10 +54,17 @@ class Recorder:
 
     def switch_off(self) -> None:
         self.on, self.owner, self.strength, self.busy = False, 0, LOADS, False
-        self.mark, self._thread = self.stamp, None
+        self.timed_mark = self._thread = None
+
+    def mark(self, word: int) -> None:
+        """A boundary on the training thread."""
+        if self.timed_mark is None:
+            self.marks += perf_counter_ns(), word
+        else:
+            self.timed_mark(word)
 
     def stamp(self, word: int) -> None:
-        self.marks.extend((perf_counter_ns(), word))  # one call, so no other thread comes between
+        self.marks += perf_counter_ns(), word  # at once, so no other thread comes between
 
     def is_training_thread(self, strength: int = LOADS) -> bool:
         return threading.get_ident() == self.owner or self.claim(strength)
