@@ -7,7 +7,8 @@ demo: .venv/.ready
 	$(BIN)/steptop demo resnet
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/python -m compileall -q agent tui  # the tests start hundreds of processes
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

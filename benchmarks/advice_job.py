@@ -42,6 +42,12 @@ class Samples(Dataset):
         return torch.full((workload.width,), index / len(self)), index % 4
 
 
+class Model(nn.Sequential):
+    def forward(self, x):
+        compute(workload.step_cpu_s)
+        return super().forward(x)
+
+
 def connect(_worker):
     time.sleep(workload.connect_s)
 
@@ -56,7 +62,6 @@ def batches_of(loader):
 
 def train(model, device, settings):
     loader = DataLoader(Samples(), BATCH, worker_init_fn=connect, **settings)
-    history = [number / 7 for number in range(40_000)]
     for _epoch in range(workload.epochs):
         for x, y in batches_of(loader):
             x, y = x.to(device), y.to(device)
@@ -66,7 +71,7 @@ def train(model, device, settings):
             if "sync-stall" in faults:
                 loss.item()
             if "slow-code" in faults:
-                json.dumps(history)
+                compute(0.02)
     loss.item()
 
 
@@ -80,7 +85,7 @@ def main():
 
     width, device = workload.width, torch.device(workload.device)
     layers = [nn.Linear(width, width) for _ in range(workload.depth)]
-    model = nn.Sequential(*layers, nn.Linear(width, 4)).to(device)
+    model = Model(*layers, nn.Linear(width, 4)).to(device)
     model(torch.zeros(BATCH, width).to(device)).sum().backward()
     torch.zeros(1).to(device).item()
     began = time.perf_counter()

@@ -20,8 +20,10 @@ class Workload:
     connect_s: float = 0.0  # in each worker as it starts
     sharing: str | None = None
     device: str = "cpu"
-    width: int = 768
-    depth: int = 5
+    # A shared machine's speed drifts by half, so the step's work is given as CPU time.
+    step_cpu_s: float = 0.014
+    width: int = 16
+    depth: int = 1
     threads: int = 1
     batches: int = 40
     epochs: int = 3
@@ -29,12 +31,13 @@ class Workload:
     sweep: list = field(default_factory=lambda: grid([0, 1, 2, 4, 8]))
 
 
-SIM = {"device": "sim", "width": 512, "depth": 1}
+SIM = {"device": "sim", "width": 512, "step_cpu_s": 0.0}
+REAL_ARITHMETIC = {"width": 768, "depth": 5, "step_cpu_s": 0.0}
 
 WORKLOADS = {
     "io-bound": Workload(wait_s=0.045),
     "cpu-bound": Workload(cpu_s=0.03),
-    "threaded-step": Workload({"num_workers": 8}, cpu_s=0.008, threads=2),
+    "threaded-step": Workload({"num_workers": 8}, cpu_s=0.008, threads=2, **REAL_ARITHMETIC),
     "uneven-io": Workload({"num_workers": 1}, wait_s=0.025, faults=("slow-sample",)),
     "startup-bound": Workload({"num_workers": 2}, wait_s=0.02, connect_s=1.1, batches=30),
     "teardown-bound": Workload(

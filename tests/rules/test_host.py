@@ -24,6 +24,19 @@ def test_the_change_for_a_slow_line_is_valid_python(code):
     assert (code in change) == (code == "log(x)")
 
 
+@pytest.mark.parametrize(("function", "findings"), [("upload", 1), ("<module>", 2)])
+def test_the_slow_lines_of_one_helper_are_one_finding(function, findings):
+    host = Host()
+    rank = host.rank.begin(num_workers=2)
+    host.send(*(e.Site(line, "train.py", line, function, "work()") for line in (8, 9)))
+    rank.train(200, rank.span("other", 14, 8), rank.span("other", 16, 9))
+    assert host.rules == ["slow-code"] * findings
+    if findings == 1:
+        found = host.only("slow-code")
+        assert (found.where, found.evidence["code"]) == ("train.py:9", "upload(...)")
+        assert found.predicted_speedup == pytest.approx(2, rel=0.01)
+
+
 def test_the_gain_from_a_line_stops_at_the_workers_pace():
     found = with_line(30, fetch=100).only("slow-code")
     assert found.predicted_speedup == pytest.approx(60 / 50, rel=0.01)

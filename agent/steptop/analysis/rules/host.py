@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from steptop.analysis import predict, units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LINE_SHARE, Threshold, rule
@@ -22,7 +24,8 @@ RARER_SAVES = 5
 def slow_code(case: Case) -> Iterator[Finding]:
     """One line of your code, outside the loader, the model and the optimizer, takes a large share
     of the time, in the step or between passes. Logging, metrics, plots and uploads are the usual
-    ones. The line comes from stack samples, and is the innermost that is yours.
+    ones. The line comes from stack samples, and is the innermost that is yours. Several slow
+    lines of one helper function give one finding.
 
     It must have been slow more than once, and take at least 1 ms a time. Work that you have named
     with `steptop.phase` is not reported, nor is work that is hidden behind the device's.
@@ -32,13 +35,30 @@ def slow_code(case: Case) -> Iterator[Finding]:
         if phases.FORWARD not in loop.phases and phases.COMPILED not in loop.phases:
             continue  # the model itself is among the lines
         total_us = predict.steady_us(loop) - hung_us(case, loop.id)
-        for site, line in loop.lines.items():
-            if _is_slow(case, site, line, total_us, limit) and not _mostly_collects(loop, line):
-                yield _slow_line(case, site, line, loop)
+        slow = {
+            site: line
+            for site, line in loop.lines.items()
+            if _is_slow(case, site, line, total_us, limit) and not _mostly_collects(loop, line)
+        }
+        yield from (_slow_lines(case, lines, loop) for lines in _by_helper(case, slow))
     if total_us := sum(loop.cost_us for loop in case.costed_loops):
-        for site, line in case.rank.lines.items():
-            if _is_slow(case, site, line, total_us, limit):
-                yield _slow_line(case, site, line, None)
+        between = case.rank.lines.items()
+        slow = {site: line for site, line in between if _is_slow(case, site, line, total_us, limit)}
+        yield from (_slow_lines(case, lines, None) for lines in _by_helper(case, slow))
+
+
+def _by_helper(case: Case, slow: dict[int, Line]) -> list[dict[int, Line]]:
+    """The slow lines of one helper function have one cause. Those of the loop's body do not."""
+
+    def function(site: int) -> tuple[str, str] | None:
+        known = case.job.sites.get(site)
+        return (known.path, known.function) if known and known.function.isidentifier() else None
+
+    bodies = {None, *(function(loop.site) for loop in case.rank.loops.values())}
+    groups: dict[object, dict[int, Line]] = {}
+    for site, line in slow.items():
+        groups.setdefault(site if function(site) in bodies else function(site), {})[site] = line
+    return list(groups.values())
 
 
 def _own_us(line: Line) -> int:
@@ -70,8 +90,14 @@ def _stands_alone(code: str) -> bool:
     return bool(code) and balanced and not code.endswith((":", ",", "\\"))
 
 
-def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Finding:
-    lost_us, code = _own_us(line), case.code(site)
+def _slow_lines(case: Case, lines: dict[int, Line], loop: LoopState | None) -> Finding:
+    site = max(lines, key=lambda one: _own_us(lines[one]))
+    line, lost_us = lines[site], sum(map(_own_us, lines.values()))
+    what, code = "line", case.code(site)
+    if len(lines) > 1:
+        what, code = "function", f"{case.job.sites[site].function}(...)"
+        if loop:  # each sample finds only one of them
+            line = replace(line, count=min(loop.steps, sum(one.count for one in lines.values())))
     each = units.duration_us(lost_us / line.count)
     if loop:
         gain = predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, lost_us)
@@ -81,7 +107,7 @@ def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Fin
     doing = "sleeps or waits" if line.call == WAITING else "runs"
     return case.finding(
         "slow-code",
-        f"One line {'in the step' if loop else 'between passes'} takes {case.loss(lost_us, loop)}.",
+        f"One {what} {'in the step' if loop else 'between passes'} takes {case.loss(lost_us, loop)}.",
         "If training does not need it every time, run it less often or in the background. "
         "If it does, name it with steptop.phase().",
         site=site,
@@ -89,7 +115,7 @@ def _slow_line(case: Case, site: int, line: Line, loop: LoopState | None) -> Fin
         gain=gain,
         cause=f"{f'`{code}`' if code else 'It'} {doing} for {each} a time, {line.count:,} times.",
         change=f"if {unit} % {every} == 0:\n    {code if _stands_alone(code) else '...'}",
-        catch="The speed-up is that of removing the line, if training can do without it.",
+        catch=f"The speed-up is that of removing the {what}, if training can do without it.",
         evidence={
             "code": code,
             "each_s": seconds(lost_us / line.count),
