@@ -103,11 +103,11 @@ def _slow_lines(case: Case, lines: dict[int, Line], loop: LoopState | None) -> F
         gain = predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, lost_us)
     else:
         gain = predict.gain_from_saving(case.rank, {phases.OTHER: lost_us})
-    unit, every = ("step", 50) if loop else ("epoch", 5)
+    when, unit, every = ("in the step", "step", 50) if loop else ("between passes", "epoch", 5)
     doing = "sleeps or waits" if line.call == WAITING else "runs"
     return case.finding(
         "slow-code",
-        f"One {what} {'in the step' if loop else 'between passes'} takes {case.loss(lost_us, loop)}.",
+        f"One {what} {when} takes {case.loss(lost_us, loop)}.",
         "If training does not need it every time, run it less often or in the background. "
         "If it does, name it with steptop.phase().",
         site=site,
