@@ -37,6 +37,33 @@ def test_the_slow_lines_of_one_helper_are_one_finding(function, findings):
         assert found.predicted_speedup == pytest.approx(2, rel=0.01)
 
 
+def with_helper(costs, last_line="return x"):
+    host = Host()
+    rank = host.rank.begin(num_workers=2)
+    numbers = range(10, 10 + len(costs))
+    host.send(*(e.Site(line, "train.py", line, "plot", "work()") for line in numbers))
+    host.send(e.Site(40, "train.py", 40, "plot", last_line))
+    spans = (rank.span("other", cost, line) for line, cost in zip(numbers, costs, strict=True))
+    rank.train(200, *spans)
+    return host
+
+
+@pytest.mark.parametrize("costs", [[24, 6], [5] * 6])
+def test_the_gain_from_a_helper_counts_its_lesser_lines(costs):
+    found = with_helper(costs).only("slow-code")
+    assert found.evidence["code"] == "plot(...)"
+    assert found.predicted_speedup == pytest.approx(2, rel=0.01)
+
+
+def test_one_line_that_is_nearly_all_of_a_helper_is_named_alone():
+    assert with_helper([29, 1]).only("slow-code").evidence["code"] == "work()"
+
+
+@pytest.mark.parametrize(("costs", "last"), [([2] * 5, "return x"), ([5] * 6, "loss.backward()")])
+def test_small_lines_of_a_modest_helper_or_of_the_training_step_are_healthy(costs, last):
+    assert with_helper(costs, last).rules == []
+
+
 def test_the_gain_from_a_line_stops_at_the_workers_pace():
     found = with_line(30, fetch=100).only("slow-code")
     assert found.predicted_speedup == pytest.approx(60 / 50, rel=0.01)

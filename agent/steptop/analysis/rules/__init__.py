@@ -10,6 +10,7 @@ from steptop.analysis.rules import (  # noqa: F401 - importing a family register
     failures,
     growth,
     host,
+    lines,
     ordering,
     passes,
     ranks,

@@ -5,124 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from steptop.analysis import predict, units
 from steptop.analysis.finding import Finding
 from steptop.analysis.rules.base import LINE_SHARE, Threshold, rule
 from steptop.analysis.rules.case import Case, seconds
-from steptop.analysis.rules.patience import hung_us, is_collective
-from steptop.analysis.state import Line, LoopState
+from steptop.analysis.rules.lines import own_us
 from steptop.wire import phases
-from steptop.wire.entries import PLAIN, READBACK, WAITING
 
-SHORTEST_LINE_US = 1000  # in a tiny step, some trivial line always has a large share
 RARER_SAVES = 5
-
-
-@rule("slow-code", LINE_SHARE)
-def slow_code(case: Case) -> Iterator[Finding]:
-    """One line of your code, outside the loader, the model and the optimizer, takes a large share
-    of the time, in the step or between passes. Logging, metrics, plots and uploads are the usual
-    ones. The line comes from stack samples, and is the innermost that is yours. Several slow
-    lines of one helper function give one finding.
-
-    It must have been slow more than once, and take at least 1 ms a time. Work that you have named
-    with `steptop.phase` is not reported, nor is work that is hidden behind the device's.
-    """
-    limit = case.limits["slow-code"]
-    for loop in case.costed_loops:
-        if phases.FORWARD not in loop.phases and phases.COMPILED not in loop.phases:
-            continue  # the model itself is among the lines
-        total_us = predict.steady_us(loop) - hung_us(case, loop.id)
-        slow = {
-            site: line
-            for site, line in loop.lines.items()
-            if _is_slow(case, site, line, total_us, limit) and not _mostly_collects(loop, line)
-        }
-        yield from (_slow_lines(case, lines, loop) for lines in _by_helper(case, slow))
-    if total_us := sum(loop.cost_us for loop in case.costed_loops):
-        between = case.rank.lines.items()
-        slow = {site: line for site, line in between if _is_slow(case, site, line, total_us, limit)}
-        yield from (_slow_lines(case, lines, None) for lines in _by_helper(case, slow))
-
-
-def _by_helper(case: Case, slow: dict[int, Line]) -> list[dict[int, Line]]:
-    """The slow lines of one helper function have one cause. Those of the loop's body do not."""
-
-    def function(site: int) -> tuple[str, str] | None:
-        known = case.job.sites.get(site)
-        return (known.path, known.function) if known and known.function.isidentifier() else None
-
-    bodies = {None, *(function(loop.site) for loop in case.rank.loops.values())}
-    groups: dict[object, dict[int, Line]] = {}
-    for site, line in slow.items():
-        groups.setdefault(site if function(site) in bodies else function(site), {})[site] = line
-    return list(groups.values())
-
-
-def _own_us(line: Line) -> int:
-    """Neither a wait for the device nor work that the line only queued."""
-    return min(line.cost_us, line.host_us)
-
-
-def _is_slow(case: Case, site: int, line: Line, total_us: int, limit: float) -> bool:
-    lost_us = _own_us(line)
-    if line.phase != phases.OTHER or not case.matters(lost_us, total_us, limit):
-        return False
-    if line.call not in (PLAIN, WAITING) and (case.on_device or line.call != READBACK):
-        return False
-    repeats = line.count > 1 and 4 * (line.host_us - line.max_us) >= line.host_us
-    noticeable = lost_us >= SHORTEST_LINE_US * line.count
-    explained = is_collective(case, site) or case.code(site).startswith("gc.collect(")
-    return repeats and noticeable and not explained
-
-
-def _mostly_collects(loop: LoopState, line: Line) -> bool:
-    """Automatic collections that the rest of the loop has no room for lie within this line."""
-    elsewhere_us = sum(times.host_us for times in loop.phases.values()) - line.host_us
-    return 0 in loop.gc and 2 * (loop.gc[0].host_us - elsewhere_us) >= line.host_us
-
-
-def _stands_alone(code: str) -> bool:
-    """A block's first line, or part of a long statement, cannot be pasted under an ``if``."""
-    balanced = sum(map(code.count, "([{")) == sum(map(code.count, ")]}"))
-    return bool(code) and balanced and not code.endswith((":", ",", "\\"))
-
-
-def _slow_lines(case: Case, lines: dict[int, Line], loop: LoopState | None) -> Finding:
-    site = max(lines, key=lambda one: _own_us(lines[one]))
-    line, lost_us = lines[site], sum(map(_own_us, lines.values()))
-    what, code = "line", case.code(site)
-    if len(lines) > 1:
-        what, code = "function", f"{case.job.sites[site].function}(...)"
-        if loop:  # each sample finds only one of them
-            line = replace(line, count=min(loop.steps, sum(one.count for one in lines.values())))
-    each = units.duration_us(lost_us / line.count)
-    if loop:
-        gain = predict.gain_from_shorter_steps(case.rank, loop, phases.OTHER, lost_us)
-    else:
-        gain = predict.gain_from_saving(case.rank, {phases.OTHER: lost_us})
-    when, unit, every = ("in the step", "step", 50) if loop else ("between passes", "epoch", 5)
-    doing = "sleeps or waits" if line.call == WAITING else "runs"
-    return case.finding(
-        "slow-code",
-        f"One {what} {when} takes {case.loss(lost_us, loop)}.",
-        "If training does not need it every time, run it less often or in the background. "
-        "If it does, name it with steptop.phase().",
-        site=site,
-        lost_us=lost_us,
-        gain=gain,
-        cause=f"{f'`{code}`' if code else 'It'} {doing} for {each} a time, {line.count:,} times.",
-        change=f"if {unit} % {every} == 0:\n    {code if _stands_alone(code) else '...'}",
-        catch=f"The speed-up is that of removing the {what}, if training can do without it.",
-        evidence={
-            "code": code,
-            "each_s": seconds(lost_us / line.count),
-            "count": line.count,
-            "between_passes": loop is None,
-        },
-    )
 
 
 @rule("gc-pauses", LINE_SHARE, explains=("slow-code",), precedes=("slow-code", "launch-bound"))
@@ -185,7 +75,7 @@ def checkpoint_stall(case: Case) -> Iterator[Finding]:
         for site, line in lines.items()
         if line.phase == phases.CHECKPOINT and line.count > 1
     ]
-    lost_us, count = sum(_own_us(line) for _, line in saves), sum(one.count for _, one in saves)
+    lost_us, count = sum(own_us(line) for _, line in saves), sum(one.count for _, one in saves)
     if not case.matters(lost_us, loops_us, case.limits["checkpoint-stall"]):
         return
     site, line = max(saves, key=lambda item: item[1].cost_us)
@@ -200,7 +90,7 @@ def checkpoint_stall(case: Case) -> Iterator[Finding]:
         "Save a fifth as often, or to a faster disk.",
         site=site,
         lost_us=lost_us,
-        gain=predict.gain_from_saving(case.rank, {phases.CHECKPOINT: _own_us(line) * (1 - kept)}),
+        gain=predict.gain_from_saving(case.rank, {phases.CHECKPOINT: own_us(line) * (1 - kept)}),
         cause=f"Training stood still for {count:,} saves of {units.duration_us(lost_us / count)}.",
         change=f"if {due} == 0:\n    {case.code(site) or 'torch.save(...)'}",
         catch="A crash then loses more work.",
