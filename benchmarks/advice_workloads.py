@@ -53,7 +53,7 @@ WORKLOADS = {
     "cpu-optimal": Workload({"num_workers": 1, "persistent_workers": True}, wait_s=0.004),
     "restarted": Workload({"num_workers": 1}, epochs=2, faults=("loader-restarted",), sweep=[]),
     "read-back": Workload(
-        batches=30, epochs=2, faults=("sync-stall", "slow-code"), sweep=[], **SIM
+        batches=45, epochs=2, faults=("sync-stall", "slow-code"), sweep=[], **SIM
     ),
     "slow-line": Workload(faults=("slow-code",), sweep=[]),
 }

@@ -1,6 +1,6 @@
 """What the agent costs the job.
 
-    python benchmarks/overhead.py peers     a 200 us step, beside torch.profiler and traceml-ai
+    python benchmarks/overhead.py peers     a tiny step, beside torch.profiler and traceml-ai
     python benchmarks/overhead.py models    ResNet-18, and 300 small modules
     python benchmarks/overhead.py memory    from 100,000 to 1,000,000 steps
 

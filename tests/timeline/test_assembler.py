@@ -168,6 +168,34 @@ def test_data_costs_only_what_the_queue_does_not_hide(host, probed, data_ms, exp
     assert rank.wall_us / 1000 == pytest.approx(agent.now_ns / 1e6, rel=0.01)
 
 
+def test_a_readback_and_the_line_after_it_keep_their_time_when_one_has_no_sample(host):
+    agent = Agent(device="sim:0", timing="events")
+    one, drained_ns = agent.start(), 0
+
+    def mark(code, argument=0):
+        agent.wait(0.001)
+        agent.mark(code, argument)
+        agent.readings.append((agent.now_ns, max(agent.now_ns, drained_ns)))
+
+    for step in range(30):
+        mark(marks.FETCH, one)
+        mark(marks.FETCHED, 8)
+        for word, work_ms in ((module(1), 10), (marks.BACKWARD, 15)):
+            mark(word)
+            drained_ns = max(drained_ns, agent.now_ns) + work_ms * 10**6
+            mark(marks.END, word & marks.CODE)
+        both = [(drained_ns - 10**7, 2, entries.READBACK), (drained_ns + 10**7, 3, entries.PLAIN)]
+        agent.samples += (both, both[:1], both[1:])[step % 3]
+        agent.now_ns = drained_ns + 20 * 10**6
+    mark(marks.FETCH, one)
+    mark(marks.EXHAUSTED)
+    loop = only_loop(host.hear(agent, goodbye=True))
+    lines = {host.state.sites[site].line: line for site, line in loop.lines.items()}
+    assert (lines[2].host_us, lines[2].cost_us) == pytest.approx((30 * 25_000, 0), abs=30_000)
+    assert lines[2].idle_after_us == pytest.approx(30 * 20_000, rel=0.05)
+    assert lines[3].cost_us == pytest.approx(30 * 20_000, rel=0.05)
+
+
 def test_dropped_marks_are_unknown_time_and_are_told(host):
     agent = Agent()
     one = agent.start()

@@ -17,6 +17,7 @@ MAX_SAMPLES = 200_000
 MAX_POSITIONS = 4096
 REMEMBERED = 16
 RARE = 0.03  # a read-back in fewer of a forward pass's samples is forgotten
+SHORTEST_SIDE_US = 2000  # less than this, beside a read-back, may be the read-back's own
 _NOTHING: Seen = (0, PLAIN)
 
 
@@ -26,6 +27,7 @@ class Gaps:
         self.on_device = False
         self.prefetched = 0  # the pass that another thread reads for the loop
         self._alike: dict[tuple[int, int, int], deque[Seen]] = {}
+        self._sides: dict[tuple[tuple[int, int, int], bool], deque[Seen]] = {}
         self._latest: dict[tuple[int, int], Seen] = {}
         self._readbacks: dict[tuple[int, int], tuple[int, float]] = {}
 
@@ -66,6 +68,8 @@ class Gaps:
         drains_us = piece.start_us + lag_us
         own = [(at, site, _settled(call, at < drains_us)) for at, site, call in own]
         self._remember(kind, own)
+        if self.on_device and piece.start_us < drains_us < piece.end_us:
+            self._fill_sides(kind, own, piece, drains_us)
         spans, start_us = [], piece.start_us
         for (at_us, site, call), (next_us, *following) in pairwise(own):
             if [site, call] != following:
@@ -90,6 +94,7 @@ class Gaps:
     def _remember(self, kind: tuple[int, int, int], own: list[Sample]) -> None:
         if len(self._alike) > MAX_POSITIONS:
             self._alike.clear()
+            self._sides.clear()
             self._latest.clear()
             self._readbacks.clear()
         alike = self._alike.setdefault(kind, deque(maxlen=REMEMBERED))
@@ -97,6 +102,27 @@ class Gaps:
         for _, site, call in own:
             if call in (COPY, QUEUED, IN_FORWARD):
                 self._latest[kind[:2]] = (site, call)
+
+    def _fill_sides(
+        self, kind: tuple[int, int, int], own: list[Sample], piece: Piece, drains_us: int
+    ) -> None:
+        """A read-back ends as the queue empties. If one side of that moment has no sample, it
+        borrows one from gaps like this, so that neither line is charged with the other's time.
+        """
+        before, after = (
+            self._sides.setdefault((kind, late), deque(maxlen=REMEMBERED)) for late in (False, True)
+        )
+        for at_us, site, call in own:
+            if call != PAUSED:
+                (before if at_us < drains_us else after).append((site, call))
+        if own[0][0] >= drains_us and drains_us - piece.start_us >= SHORTEST_SIDE_US:
+            before.rotate()
+            if before and before[0][1] == READBACK:
+                own.insert(0, (piece.start_us, *before[0]))
+        elif own[-1][0] < drains_us and piece.end_us - drains_us >= SHORTEST_SIDE_US:
+            after.rotate()
+            if after and own[-1][2] == READBACK:
+                own.append((piece.end_us, *after[0]))
 
     def _recall(self, kind: tuple[int, int, int]) -> Seen:
         """A gap too short for a sample goes, in turn, to the lines seen in gaps like it.
