@@ -11,9 +11,10 @@ import pytest
 
 from steptop.analysis.replay.track import steps_of
 from steptop.wire import addresses
+from steptop.wire.codec import pack_state
 from steptop_tui.sources import open_source
 from steptop_tui.sources.base import SourceError
-from steptop_tui.sources.remote import connection
+from steptop_tui.sources.remote import connection, follower
 from support import sshd
 from support.jobs import STEPTOP
 from support.simulated import LiveJob, Simulation, record
@@ -96,6 +97,41 @@ def test_a_link_that_falls_behind_gets_the_present_and_not_all_that_it_missed(bo
         until(lambda: seen.add(source.latest().hosts[0].seq), lambda _: job.state.seq in seen)
         assert len(seen) <= 3, "the first, the last, and one that was under way"
         assert box.carried_bytes < job.run.recording.stat().st_size / 3
+
+
+def test_a_state_that_takes_long_to_send_is_not_taken_for_silence(box, job, monkeypatch):
+    monkeypatch.setattr(connection, "DEAD_AFTER_S", 3.5)
+    monkeypatch.setattr(follower, "_MOST_PATIENCE", 1)
+    with closing(open_source([], ssh=["box"])) as source:
+        caught_up(source, job)
+        box.frozen = True
+        job.advance(300)
+        job.flush()
+        box.bytes_per_s, box.frozen = len(pack_state(job.state)) / 5, False
+        assert caught_up(source, job).link == "live"
+        box.bytes_per_s = None
+
+
+HOLDS_BACK_LARGE_REPLIES = """
+import os, select, subprocess, sys, time
+shell = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE, bufsize=0)
+while burst := shell.stdout.read(2**16):
+    while select.select([shell.stdout], [], [], 0.2)[0] and (more := shell.stdout.read(2**16)):
+        burst += more
+    time.sleep(2.5 * (len(burst) > 1000 and os.path.exists(f'{__file__}.slow')))
+    os.write(1, burst)
+"""
+
+
+def test_a_link_that_holds_back_large_replies_is_given_more_time(job, monkeypatch, tmp_path):
+    monkeypatch.setattr(connection, "DEAD_AFTER_S", 1.5)
+    script = install(tmp_path / "hold.py", HOLDS_BACK_LARGE_REPLIES)
+    with closing(open_source([], via=[f"{sys.executable} {script}"])) as source:
+        (tmp_path / "hold.py.slow").touch()
+        job.advance(300)
+        job.flush()
+        until(source.latest, lambda now: "Reconnecting" in "".join(now.notices))
+        assert caught_up(source, job).link == "live"
 
 
 @pytest.mark.parametrize("route", [{"ssh": [sshd.BEHIND]}, {"via": ["ssh box"]}], ids=str)

@@ -74,8 +74,8 @@ class Connection:
         since = self._silent_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def ask(self, request: protocol.Request) -> protocol.Reply:
-        """A reply may take any time, as long as bytes keep coming."""
+    def ask(self, request: protocol.Request, patience: int = 1) -> protocol.Reply:
+        """A reply may take any time, as long as bytes keep coming. ``patience`` is a factor."""
         self._write(protocol.framed(request))
         self._silent_since = time.monotonic()
         try:
@@ -83,7 +83,7 @@ class Connection:
                 if not self._read():
                     said = "".join(f": {line}" for line in self._error_lines()[-1:])
                     raise LinkError(f"the link to {self._route.label} closed{said}")
-                if self.silent_s > DEAD_AFTER_S:
+                if self.silent_s > patience * DEAD_AFTER_S:
                     raise LinkError(f"{self._route.label} does not answer")
             reply = decode(protocol.REPLIES, frame.payload)
         except Malformed as error:

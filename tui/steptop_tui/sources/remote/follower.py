@@ -21,6 +21,7 @@ _INTERVAL_S = 0.25
 _ENDED_INTERVAL_S = 5.0
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 10.0
 _UNREAD_UPDATES = 64
+_MOST_PATIENCE = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Follower:
         self.connection = connection
         self._route, self._run, self._stop = route, run, stop
         self._after = NOTHING
+        self._patience = 1
         self._errands: deque[tuple[protocol.Request, Future[Update | None]]] = deque()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._work, name="steptop-link", daemon=True)
@@ -58,6 +60,8 @@ class Follower:
             try:
                 self._converse()
             except LinkError as error:
+                if self.trouble:  # it connected, but no update came: the link may only be slow
+                    self._patience = min(2 * self._patience, _MOST_PATIENCE)
                 self.trouble = error
             self.connection.close()
             while self._errands:
@@ -92,7 +96,7 @@ class Follower:
         return _ENDED_INTERVAL_S if told.status.link == "ended" else _INTERVAL_S
 
     def _told(self, request: protocol.Request) -> protocol.Told:
-        reply = self.connection.ask(request)
+        reply = self.connection.ask(request, self._patience)
         if not isinstance(reply, protocol.Told):
             raise LinkError(f"{self._route.label} answered out of turn")
         return reply

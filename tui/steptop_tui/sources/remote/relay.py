@@ -24,6 +24,10 @@ from steptop_tui.sources.local import open_host
 from steptop_tui.sources.remote import protocol
 from steptop_tui.sources.remote.protocol import Reply, Request, Told
 
+_PIECE_BYTES = 1024
+_MOST_PIECES = 64
+_BETWEEN_PIECES_S = 0.002
+
 
 class Relay:
     def __init__(self) -> None:
@@ -73,9 +77,12 @@ def serve(incoming: int, outgoing: int) -> None:
     writing = threading.Lock()
 
     def send(data: bytes) -> None:
+        # ssh hands over only whole packets, of up to 32 kB. On a slow link one of those would
+        # look like silence, so sshd gets time to make a packet of each small piece.
+        size = max(_PIECE_BYTES, len(data) // _MOST_PIECES)
         with writing:
-            while data:
-                data = data[os.write(outgoing, data) :]
+            while data := data[os.write(outgoing, data[:size]) :]:
+                time.sleep(_BETWEEN_PIECES_S)
 
     def beat() -> None:
         with contextlib.suppress(OSError):
