@@ -139,8 +139,10 @@ def test_a_trial_is_stopped_before_it_takes_the_last_memory(monkeypatch):
 
 
 def test_ctrl_c_keeps_the_rows_so_far(capsys):
+    tuner = os.getpid()
+
     def interrupt(info):
-        os.kill(os.getppid(), signal.SIGINT)
+        os.kill(tuner, signal.SIGINT)
         time.sleep(600)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
