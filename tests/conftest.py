@@ -1,7 +1,15 @@
 import shutil
+import signal
 import tempfile
 
 import pytest
+
+
+def pytest_configure():
+    """A shell's ``&`` and ``nohup`` ignore signals, and the tests' jobs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

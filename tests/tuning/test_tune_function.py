@@ -145,11 +145,7 @@ def test_ctrl_c_keeps_the_rows_so_far(capsys):
         os.kill(tuner, signal.SIGINT)
         time.sleep(600)
 
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        result = steptop.tune(DataLoader(Slow(in_worker=interrupt), 2), workers=[1, 2])
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    result = steptop.tune(DataLoader(Slow(in_worker=interrupt), 2), workers=[1, 2])
     assert [row["num_workers"] for row in result["trials"]] == [0]
     assert not result["complete"] and "cut short" in capsys.readouterr().out
 
