@@ -205,9 +205,11 @@ def test_a_signal_during_a_garbage_collection_is_not_lost(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_trainer_that_holds_its_iterator_is_freed(tmp_path, workers):
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+
     class Trainer:
         def __init__(self):
-            self.batches = iter(DataLoader(range(9), collate_fn=self.collate, num_workers=workers))
+            self.batches = iter(DataLoader(range(9), collate_fn=self.collate, **options))
 
         def collate(self, samples):
             return samples
