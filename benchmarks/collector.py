@@ -103,12 +103,15 @@ class Job:
     def megabytes(self):
         return self._collector.memory_info().rss / 1e6
 
+    def catch_up(self):
+        for rank in self._ranks:
+            rank.catch_up()
+
     def train(self, seconds):
         """The share of a core that the collector took meanwhile."""
         began, cpu_s = time.monotonic(), sum(self._collector.cpu_times()[:2])
         while (now := time.monotonic()) - began < seconds:
-            for rank in self._ranks:
-                rank.catch_up()
+            self.catch_up()
             time.sleep(max(now + SEND_EVERY_S - time.monotonic(), 0))
         return (sum(self._collector.cpu_times()[:2]) - cpu_s) / (time.monotonic() - began)
 

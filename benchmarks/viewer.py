@@ -1,9 +1,9 @@
 """What the screen costs: `steptop attach` on a pty, watching a made-up job in real time.
 
 Each row is a real viewer process. The baseline, measured the same way, is a Textual app that
-rewrites one line four times a second.
+rewrites one line four times a second. Last, a viewer watches a real collector for a long run.
 
-    python benchmarks/viewer.py [--seconds 10] [--size 120x40]
+    python benchmarks/viewer.py [--seconds 10] [--size 120x40] [--steps 1000000]
 """
 
 import argparse
@@ -13,8 +13,10 @@ import select
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import collector
 import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -125,10 +127,24 @@ def measure_job(folder, ranks, rate, views, seconds, size, baseline):
             viewer.close()
 
 
+def growth(steps, size):
+    sizes = []
+    with ExitStack() as stack:
+        job = collector.Job(stack, 1, collector.FAST_STEPS_PER_S)
+        viewer = stack.enter_context(closing(Viewer([STEPTOP, "attach"], size)))
+        for goal in (steps // 10, steps // 2, steps):
+            seconds = (goal - job.steps) / collector.FAST_STEPS_PER_S
+            sizes.append(viewer.measure(seconds, job.catch_up)[1])
+            print(f"after {job.steps:9,} steps: {sizes[-1]:.1f} MB", flush=True)
+        job.end()
+    return sizes[-1] / sizes[0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--seconds", type=float, default=10, help="for each row")
     parser.add_argument("--size", default="120x40", help="of the terminal")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="for the test of memory")
     arguments = parser.parse_args()
     size = arguments.size.split("x")
     print(f"{'':<34}{'of a core':>15}{'memory':>16}{'written':>12}{'a key':>9}")
@@ -143,7 +159,11 @@ def main():
         os.environ.update(STEPTOP_RUNTIME_DIR=folder, STEPTOP_DATA_DIR=f"{folder}/data")
         for ranks, rate, views in JOBS:
             measure_job(Path(folder), ranks, rate, views, arguments.seconds, size, baseline)
+        grown = growth(arguments.steps, size)
+    is_flat = grown < collector.MOST_GROWTH
+    print("holds:" if is_flat else "FAILS:", f"flat memory ({grown:.3f}x)")
+    return not is_flat
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
