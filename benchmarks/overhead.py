@@ -1,11 +1,12 @@
 """What the agent costs the job.
 
-    python benchmarks/overhead.py peers     a tiny step, beside torch.profiler, TraceML and py-spy
-    python benchmarks/overhead.py models    ResNet-18, 300 small modules, and a compiled Transformer
-    python benchmarks/overhead.py loops     reinforcement learning and short epochs, timed whole
-    python benchmarks/overhead.py memory    from 100,000 to 1,000,000 steps
+    python benchmarks/overhead.py peers          a tiny step under each tool, and the floor
+    python benchmarks/overhead.py jobs [JOB ...] other loops and models under steptop
+    python benchmarks/overhead.py memory         from 100,000 to 1,000,000 steps
 
-`peers` includes traceml-ai and py-spy if they are installed.
+A shared machine's speed drifts by half within seconds. So a bare and a watched process take turns
+of about 50 ms, and all of each one's turns are added up, from its third step on. Each round has a
+fresh pair. `peers` includes traceml-ai and py-spy if they are installed.
 """
 
 import argparse
@@ -18,162 +19,125 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 STEPTOP = str(Path(sys.executable).with_name("steptop"))
 JOB = str(Path(__file__).with_name("overhead_job.py").resolve())
 TRACEML = "from traceml_ai.launcher.cli import main; main()"
+STARTS = {
+    "steptop": [STEPTOP, "run", "--headless", "--record", "run.steptop", JOB],
+    "TraceML": [sys.executable, "-c", TRACEML, "run", JOB, "--args"],
+    "py-spy": ["py-spy", "record", "-o", "flames.svg", "--", sys.executable, JOB],
+}
+GOALS = {
+    "reinforcement": 1.10,
+    "epochs": 1.10,
+    "modules": 1.05,
+    "compiled_small": 1.02,
+    "compiled": 1.02,
+    "resnet": 1.01,
+}
+TINY_GOAL = 1.05
+TURN_S = 0.05
+FIRST_STEPS = 2  # they compile, and are not timed
 
 
-def run_job(tool, steps):
-    with tempfile.TemporaryDirectory() as folder:
-        result, recording = f"{folder}/result.json", f"{folder}/run.steptop"
-        arguments = [tool, str(steps), result]
-        command = [sys.executable, JOB, *arguments]
-        if tool in ("steptop", "memory"):
-            command = [STEPTOP, "run", "--headless", "--record", recording, JOB, *arguments]
-        elif tool == "traceml":
-            command = [sys.executable, "-c", TRACEML, "run", JOB, "--args", *arguments]
-        elif tool == "py-spy":
-            command = ["py-spy", "record", "-o", f"{folder}/flames.svg", "--", *command]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if not os.path.exists(result):
-            sys.exit(f"{tool} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        figures = json.loads(Path(result).read_text())
-        if os.path.exists(recording):
-            report = json.loads(subprocess.check_output([STEPTOP, "report", recording, "--json"]))
-            figures["steps"] = sum(loop["steps"] for loop in report["ranks"][0]["loops"])
-            if figures["steps"] < steps:
-                sys.exit(f"only {figures['steps']} steps were recorded")
-        return figures
+class Job:
+    def __init__(self, stack, name, tool):
+        self._tool, self._steps = tool, 0
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        pipes = [self._folder / "asked", self._folder / "answered"]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        with (self._folder / "output").open("w") as output:
+            self._process = subprocess.Popen(
+                [*STARTS.get(tool, [sys.executable, JOB]), name, tool, *pipes],
+                cwd=self._folder,
+                stdout=output,
+                stderr=output,
+            )
+        stack.callback(self._end)
+        self._pipes = pipes
+
+    def connect(self):
+        self._asked, self._answered = self._pipes[0].open("w"), self._pipes[1].open()
+
+    def take(self, steps):
+        """The seconds that they took, and the process's memory after them."""
+        self._steps += steps
+        print(steps, file=self._asked, flush=True)
+        if not (answer := self._answered.readline()):
+            sys.exit(f"{self._tool} failed:\n{(self._folder / 'output').read_text()[-2000:]}")
+        return tuple(map(float, answer.split()))
+
+    def _end(self):
+        self._asked.close()
+        self._answered.close()
+        self._process.wait()
+        if self._tool == "steptop":
+            command = [STEPTOP, "report", self._folder / "run.steptop", "--json"]
+            loops = json.loads(subprocess.check_output(command))["ranks"][0]["loops"]
+            if (seen := sum(loop["steps"] for loop in loops)) < self._steps:
+                sys.exit(f"only {seen} of {self._steps} steps were recorded")
+
+
+def one_round(name, tool, seconds):
+    """The bare step's time, and how many times as long the other process took."""
+    with ExitStack() as stack:
+        pair = [Job(stack, name, "bare"), Job(stack, name, tool)]
+        for job in pair:
+            job.connect()
+            job.take(FIRST_STEPS)
+        totals, steps, count, end = [0.0, 0.0], 0, 1, time.monotonic() + seconds
+        while time.monotonic() < end:
+            for side in (0, 1, 1, 0):
+                totals[side] += pair[side].take(count)[0]
+            steps += 2 * count
+            count = max(round(TURN_S * steps / totals[0]), 1)
+    return totals[0] / steps, totals[1] / totals[0]
+
+
+def row(label, name, tool, options):
+    rounds = [one_round(name, tool, options.seconds) for _ in range(options.rounds)]
+    steps_s, ratios = zip(*rounds, strict=True)
+    ratio, spread = statistics.median(ratios), f"{min(ratios):.3f} to {max(ratios):.3f}"
+    step_ms = statistics.median(steps_s) * 1e3
+    print(f"| {label} | {step_ms:.2f} ms | {ratio:.3f} | {spread} |", flush=True)
+    return ratio
 
 
 def peers(options):
-    tools = ["bare", "steptop", "torch.profiler"]
-    tools += ["traceml"] if importlib.util.find_spec("traceml_ai") else []
+    tools = ["bare", "clock only", "steptop", "torch.profiler"]
+    tools += ["TraceML"] if importlib.util.find_spec("traceml_ai") else []
     tools += ["py-spy"] if shutil.which("py-spy") else []
-    steps, runs = options.steps or 10_000, {tool: [] for tool in tools}
-    for _ in range(options.rounds or 5):
-        for tool in tools:
-            runs[tool].append(run_job(tool, steps))
-    sticks = {tool: [r["cpu_s"] / r["yardstick_s"] for r in runs[tool]] for tool in tools}
-    bare = statistics.median(sticks["bare"])
-    step_us = statistics.median(run["cpu_s"] for run in runs["bare"]) / steps * 1e6
-    added = {tool: (statistics.median(sticks[tool]) / bare - 1) * step_us for tool in tools}
-    print(f"The bare step takes {step_us:.0f} us of CPU.\n")
-    # py-spy works in a process of its own, and its cost to the job is that it pauses it.
-    walls = {
-        tool: statistics.median(r["wall_s"] / r["yardstick_s"] for r in runs[tool])
-        for tool in tools
-    }
-    print("| Tool | Times the CPU | Range | Added | Times the wall time |\n|---|---|---|---|---|")
-    for tool, values in sticks.items():
-        spread = f"{min(values) / bare:.2f} to {max(values) / bare:.2f}"
-        cpu, wall = statistics.median(values) / bare, walls[tool] / walls["bare"]
-        print(f"| {tool} | {cpu:.3f} | {spread} | {added[tool]:.0f} us | {wall:.3f} |")
-    limits = {"torch.profiler": 1 / 3, "traceml": 1 / 10}
-    return all(added["steptop"] <= limits[tool] * added[tool] for tool in limits if tool in added)
+    print("| Tool | Bare step | Times as long | Range |\n|---|---|---|---|")
+    ratios = {tool: row(tool, "tiny", tool, options) for tool in options.only or tools}
+    return ratios.get("steptop", 1) <= TINY_GOAL
 
 
-def models(options):
-    """Short bare and watched blocks alternate, so that both see the same machine."""
-    import torch
-    import torchvision
-
-    import steptop
-    from steptop.tracer import session
-
-    class Transformer(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-            self.encoder = torch.nn.TransformerEncoder(layer, 2)
-
-        def forward(self, x):
-            return self.encoder(x).square().mean()
-
-    torch.set_num_threads(1)
-    layers = (torch.nn.Linear(16, 16) for _ in range(300))
-    cases = {
-        "ResNet-18": (torchvision.models.resnet18(), torch.randn(8, 3, 64, 64), 2, 1.01),
-        "300 small modules": (torch.nn.Sequential(*layers), torch.randn(8, 16), 25, 1.05),
-        "A compiled Transformer": (torch.compile(Transformer()), torch.randn(8, 32, 64), 15, 1.02),
-    }
-
-    def block(model, optimizer, x, steps):
-        for number, batch in enumerate(torch.utils.data.DataLoader([x] * (steps + 1), None)):
-            optimizer.zero_grad()
-            model(batch).sum().backward()
-            optimizer.step()
-            if number == 0:  # the agent wakes in this step
-                began = time.perf_counter()
-        return time.perf_counter() - began
-
-    holds = True
-    print(
-        "| Model | Bare step | Times the bare step | 95% interval | Limit |\n|---|---|---|---|---|"
-    )
-    for name, (model, x, steps, limit) in cases.items():
-        work = (model, torch.optim.SGD(model.parameters(), 1e-6), x, steps)
-        bare_s, ratios = [], []
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            steptop.watch(record=f"{folder}/run", quiet=True),
-        ):
-            collector_pid, _, run_folder = os.environ["STEPTOP_RUN"].partition(":")
-            for pair in range(options.rounds or 80):
-                seconds = {}
-                for watched in (pair % 2, 1 - pair % 2):
-                    session.stop()
-                    if watched:
-                        session.start(Path(run_folder), int(collector_pid))
-                    seconds[watched] = block(*work)
-                bare_s.append(seconds[0] / steps)
-                ratios.append(seconds[1] / seconds[0])
-        ratios.sort()
-        reach = round(0.98 * len(ratios) ** 0.5)  # of a median, by the sign test
-        middle = len(ratios) // 2
-        low, high = ratios[max(0, middle - reach - 1)], ratios[min(middle + reach, len(ratios) - 1)]
-        ratio, step_ms = statistics.median(ratios), statistics.median(bare_s) * 1e3
-        print(f"| {name} | {step_ms:.1f} ms | {ratio:.3f} | {low:.3f} to {high:.3f} | {limit} |")
-        holds &= ratio <= limit
-    return holds
-
-
-def loops(options):
-    """Wall time of the whole loop, in fresh processes, bare and watched in turn."""
-    job, holds = str(Path(JOB).with_name("loops_job.py")), True
-    print("| Loop | Bare | Times the bare loop | Range |\n|---|---|---|---|")
-    for name in ("reinforcement", "epochs"):
-        bare_s, ratios = [], []
-        for _ in range(options.rounds or 9):
-            with tempfile.TemporaryDirectory() as folder:
-                watched = [STEPTOP, "run", "--headless", "--record", f"{folder}/run.steptop"]
-                bare, took = (
-                    float(subprocess.check_output([*start, job, name], stderr=subprocess.DEVNULL))
-                    for start in ([sys.executable], watched)
-                )
-            bare_s.append(bare)
-            ratios.append(took / bare)
-        ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"| {name} | {statistics.median(bare_s):.2f} s | {ratio:.3f} | {spread} |")
-        holds &= ratio <= 1.10
-    return holds
+def jobs(options):
+    print("| Job | Bare step | Times as long | Range |\n|---|---|---|---|")
+    ratios = {name: row(name, name, "steptop", options) for name in options.only or GOALS}
+    return all(ratio <= GOALS[name] for name, ratio in ratios.items())
 
 
 def memory(options):
-    figures = run_job("memory", options.steps or 1_000_000)
-    (first, early), *_, (last, late) = figures["memory"].items()
-    print(f"The job's memory: {early / 1e6:.1f} MB at step {first}, {late / 1e6:.1f} MB at {last}.")
-    print(f"{figures['steps']} steps were recorded, with the warm-up.")
+    with ExitStack() as stack:
+        job = Job(stack, "tiny", "steptop")
+        job.connect()
+        early, late = job.take(options.steps // 10)[1], job.take(options.steps * 9 // 10)[1]
+    print(f"The job's memory: {early / 1e6:.1f} MB after a tenth of the steps, {late / 1e6:.1f} MB")
     return late - early < 2e6
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (peers, models, loops, memory)}
+    parts = {part.__name__: part for part in (peers, jobs, memory)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--rounds", type=int)
+    parser.add_argument("only", nargs="*", help="these tools or jobs")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=10, help="of each round")
+    parser.add_argument("--steps", type=int, default=1_000_000, help="for the test of memory")
     options = parser.parse_args()
-    sys.exit(0 if parts[options.part](options) else "A limit is not met.")
+    sys.exit(0 if parts[options.part](options) else "A goal is not met.")
