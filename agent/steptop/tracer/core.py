@@ -47,13 +47,14 @@ class Tracer:
         extend = self.marks.extend
         self.stamp: OnMark = lambda word: extend((perf_counter_ns(), word))  # both at once
         self.mark: OnMark = self.stamp  # a boundary on the training thread; see ``route_marks``
-        self.plain_thread = 0  # the training thread, while its marks need only be stamped
+        self.plain_thread = 0  # the training thread, while a probe may stamp without ``mark``
         self.notes: deque[Note] = deque(maxlen=MAX_NOTES)
         self.training_thread = 0  # its id
         self.priority = LOADS
         self.in_phase = False  # in a phase that takes in all calls made within it
         self._routes: dict[str, OnMark | None] = {"first": None, "stamp": None}
         self.words: dict[int, int] = {}  # the probes' cache, emptied every few seconds
+        self.module_words: dict[int, list[int | None]] = {}  # by id: not learning, and learning
         self.names: dict[str, int] = {}
         self.is_compiling: Callable[[], bool] = bool
         self.wake: Callable[[], bool] = bool  # called by the first probe; false if it must not
@@ -66,11 +67,15 @@ class Tracer:
     def reset(self) -> None:
         self.marks.clear()
         self.notes.clear()
-        self.words.clear()
+        self.forget_words()
         self.names.clear()
         self._told.clear()
         self.own_ns = 0
         self.switch_off()
+
+    def forget_words(self) -> None:
+        self.words.clear()
+        self.module_words.clear()
 
     def switch_off(self) -> None:
         self.on, self.training_thread, self.priority, self.in_phase = False, 0, LOADS, False
@@ -124,7 +129,7 @@ class Tracer:
         if self._thread and self._thread.is_alive() and priority <= self.priority:
             return False
         self.training_thread, self.priority, self._thread = threading.get_ident(), priority, thread
-        self.words.clear()
+        self.forget_words()
         self.route_marks()
         return True
 

@@ -24,13 +24,13 @@ from steptop.tracer import stacks
 from steptop.tracer.call_classifier import COLLECTS, kind_of_call
 from steptop.tracer.collective_calls import in_collective
 from steptop.tracer.core import tracer
+from steptop.tracer.sample_pace import EVERY_S, SamplePace
 from steptop.tracer.setup_sampler import is_import
 from steptop.tracer.sites import Sites
 from steptop.tracer.stacks import Position
 
 Sample = tuple[int, int, int]  # time, the user's line, and the kind of call
 
-EVERY_S = 0.02
 LATE_NS = 200_000
 OFTEN_LATE = 0.1  # of the latest samples
 NOT_MODELS = (
@@ -67,14 +67,15 @@ class Sampler:
         self._random = random.Random()  # the script's own generator is not ours to draw from
         self._taken: list[Taken] = []
         self._late_share = self._slack_s = 0.0
+        self.pace = SamplePace()
 
     def wait(self, bell: LockType) -> bool:
         """Waits until a sample is due, and takes it. True if the bell rang first."""
         # At uneven times, so that it cannot fall in step with the loop.
-        wait_s = EVERY_S * (0.5 + self._random.random())
-        interval_s = _scripts_interval_s()
+        spread, interval_s = 0.5 + self._random.random(), _scripts_interval_s()
         if self._late_share > OFTEN_LATE and not self._would_disturb():
-            return self._wait_closely(bell, 2 * wait_s, interval_s)
+            return self._wait_closely(bell, self.pace.take_close_one(), spread, interval_s)
+        wait_s = (every_s := self.pace.every_s) * spread
         due_ns, blocks = perf_counter_ns() + int(wait_s * 1e9), _times_blocked()
         rang, at_ns, positions = threads.wait(
             threads.call(bell.acquire, True, wait_s), *_sampling(self._thread())
@@ -82,7 +83,7 @@ class Sampler:
         if not rang:
             late = self._was_late(due_ns, at_ns, blocks)
             misplaced = late and at_ns - due_ns < interval_s * 1e9
-            self._keep(due_ns if late else at_ns, at_ns, misplaced, positions, EVERY_S)
+            self._keep(due_ns if late else at_ns, at_ns, misplaced, positions, every_s)
         return bool(rang)
 
     def forget(self) -> None:
@@ -116,8 +117,11 @@ class Sampler:
             positions is not taken[-1].positions and classify(positions, self._sites)[1] == PAUSED
         )
 
-    def _wait_closely(self, bell: LockType, wait_s: float, interval_s: float) -> bool:
+    def _wait_closely(
+        self, bell: LockType, every_s: float, spread: float, interval_s: float
+    ) -> bool:
         """Wakes early enough to have the GIL, and so to shorten the interval, before it is due."""
+        wait_s = every_s * spread
         due_ns, blocks = perf_counter_ns() + int(wait_s * 1e9), _times_blocked()
         lead_s = min(1.2 * interval_s + self._slack_s, _LONGEST_LEAD_S)
         rang, at_ns, positions = threads.wait(
@@ -140,7 +144,7 @@ class Sampler:
             )
             if not _is_short(set_meanwhile_s):
                 sys.setswitchinterval(_exactly(set_meanwhile_s))
-        self._keep(min(due_ns, at_ns), at_ns, False, positions, 2 * EVERY_S)
+        self._keep(min(due_ns, at_ns), at_ns, False, positions, every_s)
         return bool(rang)
 
     def _keep(

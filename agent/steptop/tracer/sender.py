@@ -49,7 +49,7 @@ class Sender:
         self._bell = allocate_lock()
         self._bell.acquire()
         self._lost, self._collector_gone = 0, False
-        self._moved_ns = self._stack_ns = self._forgot_ns = perf_counter_ns()
+        self._moved_ns = self._stack_ns = self._forgot_ns = self._sent_ns = perf_counter_ns()
         self._thread = threads.Thread(self._run)
         self.start = self._thread.start
 
@@ -120,7 +120,9 @@ class Sender:
         now_ns, marks, notes = perf_counter_ns(), tracer.marks, tracer.notes
         if now_ns - self._forgot_ns > FORGET_EVERY_NS:
             self._forgot_ns = now_ns
-            tracer.words.clear()
+            tracer.forget_words()
+        self._sampler.pace.follow(len(marks) // 2, max(now_ns - self._sent_ns, 1) / 1e9)
+        self._sent_ns = now_ns
         self._add_stack(now_ns)
         more = True
         while more:

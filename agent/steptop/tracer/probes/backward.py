@@ -23,6 +23,7 @@ _BACKWARD = marks.BACKWARD
 _GRAD = marks.word(marks.BACKWARD, 1)
 _END = marks.word(marks.END, marks.BACKWARD)
 
+_words, _stamp = tracer.words, tracer.marks.extend
 _anomaly_sites = [0]  # where the mode was last set
 
 
@@ -40,32 +41,32 @@ def install_anomaly(patches: Patches) -> None:
 
 
 def _timed(original: Function) -> Function:
-    words = tracer.words
-
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
-        timed = unhook = None
+        timed, unhook = False, None
         try:
-            if not tracer.in_phase and tracer.on:
-                timed = (get_ident() == tracer.training_thread and _BACKWARD in words) or _register(
-                    args
-                )
-                if timed:
-                    tracer.in_phase = True
-                    if kwargs.get("accumulate_grad"):
+            if not tracer.in_phase and (
+                (get_ident() == tracer.training_thread and _BACKWARD in _words)
+                or (tracer.on and _register(args))
+            ):
+                timed = tracer.in_phase = True
+                if "accumulate_grad" in kwargs and kwargs["accumulate_grad"] and args:
+                    if tracer.plain_thread:
+                        _stamp((now_ns := perf_counter_ns(), _BACKWARD))
+                    else:
                         tracer.mark(_BACKWARD)
                         now_ns = perf_counter_ns()
-                        if now_ns >= script_counters.due_ns:
-                            script_counters.look(now_ns)
-                        if args and type(roots := args[0]) is tuple:
-                            for root in roots:
-                                step_values.backward(root, now_ns)
-                        if exchange.wrappers and args:
-                            unhook = exchange.mark_in(args[0])
-                    else:
-                        tracer.mark(_GRAD)
-            if observers and (observer := observers[0]).enter_backward(args, kwargs, bool(timed)):
+                    if now_ns >= script_counters.due_ns:
+                        script_counters.look(now_ns)
+                    if type(roots := args[0]) is tuple:
+                        for root in roots:
+                            step_values.backward(root, now_ns)
+                    if exchange.wrappers:
+                        unhook = exchange.mark_in(roots)
+                else:
+                    tracer.mark(_GRAD)
+            if observers and (observer := observers[0]).enter_backward(args, kwargs, timed):
                 try:
                     return original(*args, **kwargs)
                 finally:
@@ -77,7 +78,10 @@ def _timed(original: Function) -> Function:
         finally:
             if timed:
                 tracer.in_phase = False
-                tracer.mark(_END)
+                if tracer.plain_thread:
+                    _stamp((perf_counter_ns(), _END))
+                else:
+                    tracer.mark(_END)
                 if unhook:
                     unhook()
 

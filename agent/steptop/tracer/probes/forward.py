@@ -30,6 +30,7 @@ _HAS_WEIGHTS = marks.WEIGHTS << marks.BITS
 _NOT_A_MODEL = 0
 _TORCHS_CALL = ("_compiled_call_impl", "_call_impl")  # it only chooses between these
 
+_words, _stamp, _grad_enabled = tracer.module_words, tracer.marks.extend, torch.is_grad_enabled
 _surveyed: WeakValueDictionary[tuple[int, int], torch.nn.Module] = WeakValueDictionary()
 
 
@@ -45,8 +46,7 @@ def install(patches: Patches) -> None:
 
 def _timed(original: Function, stands_in: bool = False) -> Function:
     """Standing in for torch's function adds no frame, and next to no time, to nested calls."""
-    words, is_grad_enabled = tracer.words, torch.is_grad_enabled
-    own_words, extend = words if stands_in else {}, tracer.marks.extend
+    own_words = _words if stands_in else {}
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -58,21 +58,22 @@ def _timed(original: Function, stands_in: bool = False) -> Function:
                 if stands_in and not (kwargs or observers) and len(args) == 1:  # noqa: SIM102
                     if self._compiled_call_impl is None:
                         return self._call_impl(args[0])
-            elif get_ident() == tracer.plain_thread and (
-                word := own_words.get(
-                    id(self) + (is_grad_enabled() and getattr(self, "training", None) is True)
-                )
+            elif (
+                get_ident() == tracer.plain_thread
+                and (known := own_words.get(id(self)))
+                and (word := known[1] if _grad_enabled() and self.training is True else known[0])
             ):
                 tracer.in_phase = True
-                extend((perf_counter_ns(), word))
+                _stamp((perf_counter_ns(), word))
                 if self._compiled_call_impl is None:
+                    if not kwargs and len(args) == 1:
+                        return self._call_impl(args[0])
                     return self._call_impl(*args, **kwargs)
             elif tracer.on:
-                # An id is even, so its lowest bit is free to say that the module is learning.
-                key = id(self) + (is_grad_enabled() and getattr(self, "training", None) is True)
-                word = words.get(key) if get_ident() == tracer.training_thread else None
-                if word is None:
-                    word = _register(self, args, key)
+                learns = _grad_enabled() and getattr(self, "training", None) is True
+                known = _words.get(id(self)) if get_ident() == tracer.training_thread else None
+                if not known or (word := known[learns]) is None:
+                    word = _register(self, args, learns)
                 if word:
                     tracer.in_phase = True
                     tracer.mark(word)
@@ -109,7 +110,10 @@ def _timed(original: Function, stands_in: bool = False) -> Function:
         finally:
             if word:
                 tracer.in_phase = False
-                tracer.mark(_END)
+                if tracer.plain_thread:
+                    _stamp((perf_counter_ns(), _END))
+                else:
+                    tracer.mark(_END)
 
     return wrapper
 
@@ -129,10 +133,10 @@ def _replace_own_frame(error: BaseException, entry: TracebackType | None) -> Non
 
 
 @guarded
-def _register(module: torch.nn.Module, args: tuple[object, ...], key: int) -> int | None:
+def _register(module: torch.nn.Module, args: tuple[object, ...], learns: bool) -> int | None:
     """The word for this module's calls, or none if they are no forward passes of the loop's."""
     if any(base.__module__.startswith(NOT_MODELS) for base in type(module).__mro__):
-        tracer.words[key] = _NOT_A_MODEL
+        _words[id(module)] = [_NOT_A_MODEL, _NOT_A_MODEL]
         return None
     if not hasattr(module, "training"):  # Module.__init__ has not run
         return None
@@ -152,7 +156,8 @@ def _register(module: torch.nn.Module, args: tuple[object, ...], key: int) -> in
         surveys = _is_survey_due(module)
         tensors = list(_parameters(module)) if surveys else [first]
         placed = _other_devices(module, args) if surveys else []
-    word = tracer.words[key] = marks.word(marks.FORWARD, identity | key & marks.LEARNING)
+    word = marks.word(marks.FORWARD, identity | marks.LEARNING * learns)
+    _words.setdefault(id(module), [None, None])[learns] = word
     if word not in tracer.words:
         tracer.words[word] = word
         tracer.notes.append(CallNote(word, tracer.sites.models_caller()))

@@ -26,6 +26,7 @@ _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _END_START = marks.word(marks.END, marks.START)
 _END_FETCH = marks.word(marks.END, marks.FETCH)
 _END_TEARDOWN = marks.word(marks.END, marks.TEARDOWN)
+_stamp = tracer.marks.extend
 
 
 class Loaders:
@@ -140,18 +141,22 @@ class Loaders:
             reading, fetcher, end = None, None, _END_FETCH
             own = get_ident() == tracer.training_thread
             try:
-                if not tracer.on or (own and tracer.in_phase):
+                if tracer.in_phase if own else not tracer.on:
                     return original(iterator)
                 if not (reading := readings.get(id(iterator))):
                     if not (reading := self._join(iterator)):
                         return original(iterator)
                     own = get_ident() == tracer.training_thread
-                iterators.latest = reading
+                iterators.latest, now_ns = reading, perf_counter_ns()
                 if own:
                     tracer.in_phase = True
-                    tracer.mark(reading.word)
+                    word = reading.word
+                    if tracer.plain_thread:
+                        _stamp((now_ns, word))
+                    else:
+                        tracer.mark(word)
                 if reading.timer:
-                    if (now_ns := perf_counter_ns()) - reading.fetched_ns > reading.worth_timing_ns:
+                    if now_ns - reading.fetched_ns > reading.worth_timing_ns:
                         fetcher = reading.attach_timer(iterator)
                     reading.fetched_ns = now_ns
                 else:
@@ -179,7 +184,10 @@ class Loaders:
                         reading.let_go()
                     if own:
                         tracer.in_phase = False
-                        tracer.mark(end)
+                        if tracer.plain_thread:
+                            _stamp((perf_counter_ns(), end))
+                        else:
+                            tracer.mark(end)
                     else:
                         _hand_over(reading, end)
 

@@ -169,7 +169,7 @@ def _is_readable(tensor: Any) -> bool:
     return issubclass(kind, Tensor) and not is_torchs_own and not _dispatch_modes()
 
 
-def updated(optimizer: Any) -> None:
+def updated(optimizer: Any, at_ns: int) -> None:
     try:
         rate = optimizer.param_groups[0]["lr"]
     except (AttributeError, LookupError, TypeError):
@@ -178,7 +178,7 @@ def updated(optimizer: Any) -> None:
         is_plain = isinstance(rate, int | float) or (type(rate) is Tensor and rate.is_cpu)
         rate = _as_number(rate) if is_plain else math.nan
     step_values.updates += 1
-    step_values.add((perf_counter_ns(), id(optimizer) & _WHICH | _UPDATE, rate))
+    step_values.add((at_ns, id(optimizer) & _WHICH | _UPDATE, rate))
 
 
 def evaluates(optimizer: Any) -> None:

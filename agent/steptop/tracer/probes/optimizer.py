@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from threading import get_ident
+from time import perf_counter_ns
 from typing import Any
 
 from torch.optim.optimizer import (
@@ -18,8 +19,7 @@ from steptop.tracer.probes.dynamo import is_compiling
 from steptop.tracer.probes.patches import Patches
 
 _END = marks.word(marks.END, marks.OPTIMIZER)
-_KEY = 2  # added to an id, as a module's key adds 0 or 1
-_words = tracer.words
+_words, _stamp = tracer.words, tracer.marks.extend
 
 
 def install(patches: Patches) -> None:
@@ -31,13 +31,13 @@ def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if is_compiling():
         return
     if get_ident() == tracer.training_thread and not tracer.in_phase:
-        if len(args) == 1 and not kwargs and (word := _words.get(id(optimizer) + _KEY)):
-            return tracer.mark(word)
+        if len(args) == 1 and not kwargs and (word := _words.get(id(optimizer))):
+            return _stamp((perf_counter_ns(), word)) if tracer.plain_thread else tracer.mark(word)
         if id(optimizer) not in parts.optimizers:
             parts.remember(parts.optimizers, optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         which = id(optimizer) >> 4 & 0xFFFFFFFF
-        word = _words[id(optimizer) + _KEY] = marks.word(marks.OPTIMIZER, which << 1)
+        word = _words[id(optimizer)] = marks.word(marks.OPTIMIZER, which << 1)
         tracer.mark(word | callable(closure) << marks.BITS)
         if closure is not None:
             loss.evaluates(optimizer)
@@ -47,5 +47,9 @@ def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _after(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_compiling() and not tracer.in_phase and get_ident() == tracer.training_thread:
-        tracer.mark(_END)
-        loss.updated(optimizer)
+        if tracer.plain_thread:
+            _stamp((now_ns := perf_counter_ns(), _END))
+        else:
+            tracer.mark(_END)
+            now_ns = perf_counter_ns()
+        loss.updated(optimizer, now_ns)

@@ -63,7 +63,7 @@ def _noted(original: Function) -> Function:
             hide_own_frame(error)
             raise
         if not is_compiling() and tracer.on:
-            tracer.words.clear()  # its model may lie where a freed module did
+            tracer.forget_words()  # its model may lie where a freed module did
             _trials.saw(self)
 
     return wrapper
