@@ -1,9 +1,9 @@
 """How soon a fault is told, and how often a healthy job is warned.
 
     python benchmarks/alerts.py delay [--rounds 3]
-    python benchmarks/alerts.py healthy [--minutes 15]
+    python benchmarks/alerts.py healthy [--minutes 15] [--at-once 4]
 
-`healthy` runs four kinds of job at once, each for that long. With fewer than four free cores,
+`healthy` runs four kinds of job, each for that long. With more at once than there are free cores,
 it is a trial on a busy machine.
 """
 
@@ -55,7 +55,7 @@ def delay(options):
 
 
 def healthy(options):
-    with ThreadPoolExecutor(len(HEALTHY)) as pool:
+    with ThreadPoolExecutor(options.at_once) as pool:
         runs = list(pool.map(lambda kind: alerts(kind, options.minutes * 60)[0], HEALTHY))
     for kind, found in zip(HEALTHY, runs, strict=True):
         print(f"{kind}: {len(found)} alerts", *(line.strip() for *_, line in found), sep="\n  ")
@@ -68,5 +68,6 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=("delay", "healthy"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--at-once", type=int, default=len(HEALTHY))
     options = parser.parse_args()
     sys.exit({"delay": delay, "healthy": healthy}[options.part](options))
