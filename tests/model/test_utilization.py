@@ -50,6 +50,14 @@ def test_the_driver_says_how_much_of_the_unclear_time_was_work():
     assert found.idle == pytest.approx({"data": 60 / 175, "launch": 15 / 175}, abs=0.005)
 
 
+def test_copies_are_added_to_the_drivers_figure_which_counts_only_kernels():
+    host = gpu(0.45)
+    span = host.rank.span
+    for _ in range(60):
+        host.rank.step(span("transfer", 20, 0, 0, call=e.QUEUED, busy=20), span("forward", 80))
+    assert used(host).estimate == pytest.approx(0.65, abs=0.005)
+
+
 @pytest.mark.parametrize("host_ms", [1, 5, 10, 15, 19, 25, 60])
 def test_an_estimate_from_timing_holds_whether_the_host_part_was_busy_or_idle(host_ms):
     host = gpu()

@@ -47,6 +47,34 @@ def test_costs_are_the_devices_and_hidden_host_time_is_free(tmp_path, events):
     assert late.unexplained(job.warnings) == []
 
 
+ON_THE_DEVICE = """
+    import json, time, simdevice, torch
+    model, mixing = torch.nn.Linear(512, 512).to("sim"), torch.eye(512).to("sim")
+    rows = torch.randn(64, 512).to("sim")
+
+    def augment(index):
+        with simdevice.label("data"):
+            return rows @ mixing @ mixing
+
+    began = None
+    for x in torch.utils.data.DataLoader(range(30), batch_size=None, collate_fn=augment):
+        began = began or (time.perf_counter(), sum(simdevice.queue.busy_s.values()))
+        model(x).sum().backward()
+    simdevice.queue.drain()
+    busy_s = sum(simdevice.queue.busy_s.values()) - began[1]
+    print(json.dumps({**simdevice.truth(), "idle_s": time.perf_counter() - began[0] - busy_s}))
+"""
+
+
+@pytest.mark.parametrize("events", ["1", "0"], ids=["events", "sampled"])
+def test_work_that_a_loader_launches_is_the_loaders(tmp_path, events):
+    job = run_job(tmp_path, ON_THE_DEVICE, env={"SIM_EVENTS": events})
+    loop, truth = job.loop("train"), json.loads(job.stdout)
+    busy_s = truth["busy_s"]["data"]
+    assert abs(cost(loop, "data") - busy_s) < 0.25 * busy_s + truth["idle_s"]
+    assert cost(loop, "other") < 0.25 * busy_s + truth["idle_s"]
+
+
 COPIES = """
     import os, simdevice, sys, torch
 

@@ -57,7 +57,7 @@ class DeviceCosts:
             seen_us = max(0, segment.waited_us - LATENCY_US)
         elif passed_us is not None:
             seen_us = max(0, passed_us - segment.end_us)
-        launches = segment.within.phase not in phases.LAUNCH_NOTHING or segment.within.is_gap
+        launches = self._launches(segment, is_timed=seen_us is not None)
         measured_us = seen_us if self._exact else None
 
         basis = MEASURED
@@ -78,6 +78,12 @@ class DeviceCosts:
             self._overlap_us += self.lag_us
             self.lag_us = 0
         return basis
+
+    def _launches(self, segment: Segment, is_timed: bool) -> bool:
+        within = segment.within
+        if within.phase == phases.DATA and not within.is_gap:  # timed only if it may
+            return is_timed or segment.position in self._usual
+        return within.is_gap or within.phase not in phases.LAUNCH_NOTHING
 
     def _model(self, segment: Segment, span: Span, measured_us: int | None) -> int:
         before_us, host_us = self.lag_us, span.host_us

@@ -41,12 +41,14 @@ def busy_in(spans: list[Span], lag_us: int = 0, exact: bool = False) -> Busy:
         before_us, lag_us = lag_us, lag_us + cost_us - span.host_us
         busy.total_us += cost_us
         busy.low_us += busy_us
+        if span.phase == phases.TRANSFER:
+            busy.copied_us += busy_us + _awaited_copy_us(span, exact)
         if busy_us == cost_us:  # hidden or all busy, as most spans on a device are
             busy.likely_us += cost_us
             busy.high_us += cost_us
             continue
         likely_us = likely_busy_us(span, exact)
-        launches = not exact and span.phase not in phases.LAUNCH_NOTHING and span.call != WAITING
+        launches = not exact and may_launch(span)
         busy.likely_us += likely_us
         busy.high_us += cost_us if launches else busy_us
         if likely_us < cost_us:
@@ -54,8 +56,8 @@ def busy_in(spans: list[Span], lag_us: int = 0, exact: bool = False) -> Busy:
             busy.idle_us[cause] = busy.idle_us.get(cause, 0) + cost_us - likely_us
             if launches and cause == HOST and any(map(_uses_device, spans[place - 1 : place + 1])):
                 busy.unclear_us += cost_us - likely_us
-        if span.call == COPY and not exact:
-            busy.awaited_us += int(_COPYING * (cost_us - busy_us))
+        if span.call == COPY:
+            busy.awaited_us += _awaited_copy_us(span, exact)
         elif span.call == AWAITS:
             busy.awaited_us += likely_us - busy_us
         elif span.phase in phases.MODEL:
@@ -65,6 +67,15 @@ def busy_in(spans: list[Span], lag_us: int = 0, exact: bool = False) -> Busy:
         # The host waited for room in the queue.
         busy.awaited_us = max(busy.awaited_us, busy.likely_us - busy.low_us)
     return busy
+
+
+def may_launch(span: Span) -> bool:
+    """Whether the host could have given the device work in it. A loader rarely does."""
+    return span.call != WAITING and (span.phase not in phases.LAUNCH_NOTHING or span.busy_us > 0)
+
+
+def _awaited_copy_us(span: Span, exact: bool) -> int:
+    return int(_COPYING * (span.cost_us - span.busy_us)) if span.call == COPY and not exact else 0
 
 
 def _uses_device(span: Span) -> bool:
@@ -79,6 +90,7 @@ def add_busy(total: Busy, part: Busy) -> None:
     total.high_us += part.high_us
     total.unclear_us += part.unclear_us
     total.awaited_us += part.awaited_us
+    total.copied_us += part.copied_us
     total.checked_us += part.checked_us
     total.found_us += part.found_us
     total.steps += part.steps

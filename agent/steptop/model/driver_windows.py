@@ -63,7 +63,7 @@ def add_time(rank: RankState, stretch: Stretch, timed: list[tuple[int, Busy]]) -
         window.total_us += part * sum([span.cost_us for span in stretch.spans])
         for loop_id, busy in timed:
             window.loops_us += part * busy.total_us
-            window.least_us += part * least_us(busy)
+            window.least_us += part * (least_us(busy) - busy.copied_us)
             window.weights_us[loop_id] = window.weights_us.get(loop_id, 0) + part * weight_us(busy)
         if window.end_us is None or until_us < window.end_us:
             return

@@ -47,6 +47,7 @@ class Busy(Struct, array_like=True):
     steps: int = 0
     step_work_us: int = 0  # the device's work in one step, by a profile
     exact: bool = False  # all of it is read from a profile
+    copied_us: int = 0  # the copies in low + awaited, which a driver does not count
 
 
 class DriverWindow(Struct, array_like=True):
@@ -58,7 +59,7 @@ class DriverWindow(Struct, array_like=True):
     shared: bool = False
     total_us: float = 0
     loops_us: float = 0
-    least_us: float = 0
+    least_us: float = 0  # without copies
     weights_us: dict[int, float] = {}  # by loop
 
 

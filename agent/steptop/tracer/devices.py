@@ -47,6 +47,7 @@ class Devices:
         self.in_use = threading.RLock()  # held around calls that would break a capture
         self._driver: UtilizationReader | None = None
         self._logged = LoggedValues()
+        self._fetches_launch = False
 
     @property
     def device(self) -> torch.device | None:
@@ -71,6 +72,12 @@ class Devices:
                 self._adopt(device)
             elif device != self._device and str(device) not in self._info.other_devices:
                 self._info.other_devices = [*self._info.other_devices, str(device)]
+
+    def saw_batch_on_device(self) -> None:
+        """So its loader may launch work, and the end of a fetch is a boundary to time."""
+        self._fetches_launch = True
+        if self._clock:
+            self._clock.fetches_launch = True
 
     def log(self, name: str, at_ns: int, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -189,6 +196,7 @@ class Devices:
         info.device_uuid = None if uuid is None else str(uuid)
         info.device, info.timing = str(device), self._clock.timing if self._clock else "untimed"
         if self._clock:
+            self._clock.fetches_launch = self._fetches_launch
             tracer.route_marks(stamp=self._mark)
 
     def _mark(self, word: int) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TextIO
 
+from steptop.model.busy import may_launch
 from steptop.model.state import HostState
 from steptop.protocol import entries as e
 from steptop.protocol import phases
@@ -106,7 +107,7 @@ class _Trace:
         # Estimates may overlap, and Perfetto drops a slice that straddles another's end.
         free_us = self._device_free_us.get(stretch.rank, 0)
         for span in stretch.spans:
-            idle = span.phase in phases.LAUNCH_NOTHING or span.call == e.WAITING
+            idle = not may_launch(span)
             name = about(
                 f"idle: {span.phase}" if idle else span.phase, stretch.basis == e.ESTIMATED
             )

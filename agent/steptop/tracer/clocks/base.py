@@ -22,7 +22,7 @@ FIRST_WINDOWS = 3
 
 # Nothing was launched since the boundary before, so the device need not be asked.
 NEEDS_NO_READING = frozenset(
-    {marks.FETCHED, marks.EXHAUSTED}
+    {marks.EXHAUSTED}
     | {marks.word(marks.END, code) for code in (marks.START, marks.TEARDOWN, marks.IDLE)}
 )
 
@@ -33,6 +33,7 @@ class Clock(Protocol):
     timing: Timing
     readings: deque[tuple[int, int]]
     overflow: Overflow[Any]
+    fetches_launch: bool  # a loader has given a batch that lies on the device
 
     @property
     def unread_ns(self) -> int | None: ...
@@ -48,8 +49,8 @@ class Clock(Protocol):
         """Reads what can be read by then, without a wait that could last for ever."""
 
 
-def needs_reading(word: int) -> bool:
-    return word not in NEEDS_NO_READING and word & marks.CODE != marks.FETCHED
+def needs_reading(word: int, fetches_launch: bool) -> bool:
+    return fetches_launch if word & marks.CODE == marks.FETCHED else word not in NEEDS_NO_READING
 
 
 class Windows:

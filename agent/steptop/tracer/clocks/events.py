@@ -49,6 +49,7 @@ class Alignment:
 
 class EventClock:
     timing: Timing = "events"
+    fetches_launch = False
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class EventClock:
         earned_ns = (now_ns - self._saved_at_ns) * BUDGET
         self._savings_ns, self._saved_at_ns = min(self._savings_ns + earned_ns, SAVINGS_NS), now_ns
         wanted = self._windows.covers(word) or self._savings_ns > SAVINGS_NS / 2
-        if wanted and needs_reading(word):
+        if wanted and needs_reading(word, self.fetches_launch):
             if not self._is_capturing():
                 if word & marks.CODE in marks.MODEL_CODES:
                     self._follow_stream(word)

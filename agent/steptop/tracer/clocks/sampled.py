@@ -26,6 +26,7 @@ RETRY_NS = 50_000_000  # after a window that was given up
 
 class SampledClock:
     timing: Timing = "sampled"
+    fetches_launch = False
     unread_ns: int | None = None
 
     def __init__(
@@ -58,7 +59,8 @@ class SampledClock:
 
     def mark(self, word: int) -> None:
         try:
-            if not self.paused and self._windows.covers(word) and needs_reading(word):
+            covered = not self.paused and self._windows.covers(word)
+            if covered and needs_reading(word, self.fetches_launch):
                 self._wait()
         finally:
             self._stamps.extend((self._now_ns(), word))

@@ -54,6 +54,8 @@ class BatchLooks:
             contents.data_parallel = int(recent.data_parallel)
             tracer.notes.append(contents)
             has_tokens = bool(contents.certain)
+            if any(tensor.device != "cpu" for tensor in contents.tensors):
+                tracer.devices.saw_batch_on_device()
         took_ns = thread_time_ns() - cpu_ns
         closer_looks.charge(took_ns)
         self._spent_ns += took_ns
