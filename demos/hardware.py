@@ -7,6 +7,7 @@ import time
 
 import torch
 from torch import nn
+from torch.utils import backend_registration
 
 LAYERS = 4
 WIDEST = 4096
@@ -34,10 +35,13 @@ def pick_device(wanted=None, otherwise="sim"):
     name = wanted or next(iter(accelerators()), otherwise)
     kind = name.partition(":")[0]
     if kind == "sim":
-        try:
-            import simdevice  # noqa: F401 (registers the device)
-        except ImportError:
-            sys.exit(f"The simulated device needs a newer torch than {torch.__version__}.")
+        if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+            sys.exit(
+                f"Without a GPU, this demo needs a newer torch than {torch.__version__}. "
+                "The demos resnet and teardown run on any."
+            )
+        import simdevice  # noqa: F401 (registers the device)
+
         torch.set_num_threads(1)
         print("Running on a SIMULATED accelerator: it queues work as a GPU does.", flush=True)
     elif not is_available(kind):

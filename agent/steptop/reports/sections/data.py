@@ -52,7 +52,6 @@ def batch(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
         more = " and more" if len(loop.batch) > SHOWN_TENSORS else ""
         yield f"A batch holds {', '.join(shown)}{more}."
     if loop.tokens:
-        yield (
-            f"About {counted(loop.tokens, 'token')}, {number(loop.tokens_per_s)} a second, "
-            f"without the {share(loop.padding)} that is padding."
-        )
+        padding = f", without the {share(loop.padding)} that is padding" if loop.padding else ""
+        rate = f"{number(loop.tokens_per_s)} a second"
+        yield f"About {counted(loop.tokens, 'token')}, {rate}{padding}."

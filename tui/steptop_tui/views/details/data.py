@@ -89,8 +89,9 @@ def batch(scope: Scope, path: Path) -> Sheet | None:
     note = f"A recent batch has {units.counted(seen.count, 'tensor')}."
     note += f" The first {len(items)} are listed." if seen.count > len(items) else ""
     if rate := metrics.tokens_per_s(scope.rank, scope.loop):
-        padding = units.share(metrics.padding(scope.loop))
-        note += f" ~{units.number(rate)} tokens/s, without the {padding} that is padding."
+        padding = metrics.padding(scope.loop)
+        note += f" ~{units.number(rate)} tokens/s"
+        note += f", without the {units.share(padding)} that is padding." if padding else "."
     return Sheet([Field(name) for name in ("tensor", "shape", "dtype", "device")], items, note)
 
 
