@@ -22,10 +22,9 @@ def describe(info: RankInfo) -> bool:
     )
     info.sharing_strategy = torch.multiprocessing.get_sharing_strategy()
     info.rocm = bool(torch.version.hip)
-    place = _place()
-    if place:
-        info.rank, info.world_size = place
-    return place is not None
+    if found := place():
+        info.rank, info.world_size = found
+    return found is not None
 
 
 def communicates() -> bool:
@@ -37,7 +36,8 @@ def communicates() -> bool:
     return False
 
 
-def _place() -> tuple[int, int] | None:
+def place() -> tuple[int, int] | None:
+    """Its rank, and the number of ranks."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     # In order of trust: torchrun and mpirun inside an srun task inherit its variables.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import itertools
-import os
 import warnings
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ import torch
 from steptop.protocol.commands import Declined, ProfileSteps
 from steptop.protocol.entries import Profiling
 from steptop.system import paths, registry
+from steptop.tracer import identity
 from steptop.tracer.core import for_the_job, tolerating, tracer
 from steptop.tracer.probes import graphs
 from steptop.tracer.probes.patches import Function, Patches
@@ -82,13 +82,9 @@ def _trace_path(folder: Path) -> Path:
     run = registry.read_run(folder)
     if run is None or not run.recording.is_file():
         raise Declined("the run has no recording to keep a trace beside")
-    rank = os.environ.get("RANK", "0") if not _is_distributed() else torch.distributed.get_rank()
+    rank, _ = identity.place() or (0, 1)
     candidates = (paths.trace_path(run.recording, str(rank), n) for n in itertools.count(1))
     return next(path for path in candidates if not path.exists())
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _capture(steps: int, path: Path) -> Generator[None, None, None]:
