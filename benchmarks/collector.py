@@ -144,13 +144,13 @@ def growth(steps):
     sizes = []
     with ExitStack() as stack:
         job = Job(stack, 1, FAST_STEPS_PER_S)
-        for goal in (steps // 10, steps):
+        for goal in (steps // 10, steps // 4, steps // 2, steps):
             share = job.train((goal - job.steps) / FAST_STEPS_PER_S)
             sizes.append(job.megabytes)
             print(f"after {job.steps:9,} steps: {sizes[-1]:.1f} MB, {share:.1%} of a core")
         dropped, behind_s = job.end()
     print(f"at {FAST_STEPS_PER_S} steps/s: {dropped} dropped, done {behind_s:.2f} s after the job")
-    return sizes[1] / sizes[0], dropped
+    return sizes[-1] / sizes[0], dropped
 
 
 def main():

@@ -133,10 +133,11 @@ def growth(steps, size):
     with ExitStack() as stack:
         job = collector.Job(stack, 1, collector.FAST_STEPS_PER_S)
         viewer = stack.enter_context(closing(Viewer([STEPTOP, "attach"], size)))
-        for goal in (steps // 10, steps // 2, steps):
+        for goal in (steps // 10, steps // 4, steps // 2, steps):
             seconds = (goal - job.steps) / collector.FAST_STEPS_PER_S
             sizes.append(viewer.measure(seconds, job.catch_up)[1])
-            print(f"after {job.steps:9,} steps: {sizes[-1]:.1f} MB", flush=True)
+            both = f"{sizes[-1]:.1f} MB; the collector {job.megabytes:.1f} MB"
+            print(f"after {job.steps:9,} steps: {both}", flush=True)
         job.end()
     return sizes[-1] / sizes[0]
 

@@ -65,6 +65,7 @@ def lines_run(folder, count):
     return lines
 
 
+@pytest.mark.slow
 def test_the_work_grows_no_faster_than_the_ranks(tmp_path):
     few, some, many = (lines_run(tmp_path, count) for count in (8, 16, 64))
     assert (many - some) / 48 < 1.02 * (some - few) / 8

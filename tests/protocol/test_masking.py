@@ -134,6 +134,7 @@ def test_a_line_is_masked_before_it_is_cut():
 @pytest.mark.parametrize(
     "unit", ["a", "a1B", "key=", 'key="', "://a:", "eyJ-", "a ", " ", "-", "\x1b[", "aA", "curl "]
 )
+@pytest.mark.slow
 def test_long_input_takes_linear_time(unit):
     """Quadratic time would take hours here."""
     assert mask(unit * (200_000 // len(unit)) + f"\n{HF}").endswith("\n***")

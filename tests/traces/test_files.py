@@ -91,6 +91,7 @@ def test_a_foreign_file_is_refused_in_one_line(read, data, words):
     assert result.exit_code == 2 and words in result.stderr and result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_memory_is_a_fraction_of_the_file(monkeypatch, tmp_path):
     monkeypatch.setattr(stream, "CHUNK_BYTES", 2**14)
     path = SimulatedTrace().run(10, layers=200).save(tmp_path / "trace.json")
