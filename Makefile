@@ -11,7 +11,7 @@ demo: .venv/.ready
 test: lint
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
-# The tests that start no process and import no torch.
+# The tests that start neither a process nor the app, and import no torch.
 test-fast: .venv/.ready
 	$(BIN)/pytest --fast -q -n 2 --dist worksteal
 

@@ -1,4 +1,4 @@
-"""The fast tier: with `--fast`, a test is skipped as soon as it starts a process or imports torch.
+"""The fast tier: `--fast` skips a test once it starts a process or the app, or imports torch.
 
 The `slow` mark is for a test that takes long in another way, or very long. Those run first, as
 do Hypothesis's tests, which count as marked.
@@ -9,10 +9,11 @@ import sys
 import pytest
 
 STARTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system"}
+IMPORTS = ("torch", "textual.pilot")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fast", action="store_true", help="only tests without a process or torch")
+    parser.addoption("--fast", action="store_true", help="no process, app or torch")
 
 
 def pytest_configure(config):
@@ -57,5 +58,5 @@ def _guarded(config):
 
 
 def _audit(event, arguments):
-    if _guarding and (event in STARTS or (event == "import" and arguments[0].startswith("torch"))):
-        pytest.skip("needs a process or torch", allow_module_level=True)
+    if _guarding and (event in STARTS or (event == "import" and arguments[0].startswith(IMPORTS))):
+        pytest.skip("needs a process, the app or torch", allow_module_level=True)
