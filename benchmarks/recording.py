@@ -83,7 +83,7 @@ def shift(part, by_us, pass_id):
         return
     for name in part.__struct_fields__:
         value = getattr(part, name)
-        if name in ("at_us", "start_us", "since_us"):
+        if name in ("at_us", "start_us", "since_us") and value is not None:
             setattr(part, name, value + by_us)
         elif name == "pass_id" or (name == "id" and isinstance(part, e.PassBegan)):
             setattr(part, name, pass_id)
