@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,8 @@ from steptop.recording import retention
 from steptop.system import registry
 
 TIDYING_S = 2.0  # how long a very short run waits to say what was deleted
+# Marks become many short-lived objects without cycles, which Python would search again and again.
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> None:
@@ -27,6 +30,8 @@ def main() -> None:
     log.info("collecting run %s of %s into %s", config.id, config.command, config.recording)
     try:
         collector = Collector(config)
+        gc.freeze()
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         # A scheduler may signal every process of a job, whose end is still to be recorded.
         for number in control.HELD_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
