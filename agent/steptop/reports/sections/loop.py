@@ -36,7 +36,9 @@ def heading(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
     name = "Others" if loop.others else f"{loop.kind.capitalize()} loop{place}"
     steps = about(counted(loop.steps, "step"), loop.steps_inferred)
     noun = ("pass", "passes") if loop.kind == "eval" else ("epoch", "epochs")
-    yield Heading(f"{name} on {rank.device}: {steps} in {counted(loop.pass_count, *noun)}")
+    if loop.dataset or loop.pass_count > 1:  # without a loader, nothing shows where an epoch ends
+        steps += f" in {counted(loop.pass_count, *noun)}"
+    yield Heading(f"{name} on {rank.device}: {steps}")
     step, speed = loop.step_s, []
     if step.mean is not None:
         times_s = (("p95", step.p95 or 0), ("first", step.first or 0))
