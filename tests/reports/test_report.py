@@ -213,9 +213,8 @@ def test_inferred_steps_and_the_loop_of_all_others_are_marked():
 
 
 def test_a_loop_without_a_loader_claims_no_count_of_epochs():
-    run = ExactRun().epoch([TRAINING_MS] * 9)
-    assert "9 steps in 1 epoch" in words(run)
-    assert "9 steps A step takes" in words(run.add(e.LoopInfo(0, 1, 1, dataset=None)))
+    assert "9 steps in 1 epoch" in words(ExactRun().interrupted_epoch(9, 99, 0))
+    assert "9 steps A step takes" in words(ExactRun().interrupted_epoch(9, 99, 0, dataset=None))
 
 
 def test_no_findings_is_said_only_where_the_rules_could_judge():
