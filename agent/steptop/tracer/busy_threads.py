@@ -23,12 +23,37 @@ LONG_WAIT_NS = 1_000_000
 BUSIER = 1.5  # than the training thread, which may itself be the holder
 MAX_THREADS = 64
 FOLLOWED = 10  # samples after a long wait, for which the clocks are read
+WEIGHT = 0.05  # of a sample in the running shares
+CONTENDED = 0.5  # of the samples wait
+
+
+class GilLoss:
+    """The training thread's time off its core, where another thread's hold on the GIL shows."""
+
+    def __init__(self) -> None:
+        self._waited_share = self._own_share = 0.0
+        self._unbooked_ns = 0
+
+    def since_last(self, waited: bool, wall_ns: int, own_ns: int, others_ns: list[int]) -> int:
+        """Takes the CPU times between two samples. Only one that waited shows the holder's line."""
+        self._waited_share += WEIGHT * (waited - self._waited_share)
+        self._own_share += WEIGHT * (own_ns / max(wall_ns, 1) - self._own_share)
+        lost_ns = max(min(wall_ns - own_ns, sum(others_ns)), 0)
+        # The GIL is taken for more of the time than the training thread runs at all.
+        if self._waited_share > max(CONTENDED, BUSIER * self._own_share):
+            self._unbooked_ns += lost_ns
+        else:
+            self._unbooked_ns = lost_ns if waited and max(others_ns) > BUSIER * own_ns else 0
+        booked_ns = self._unbooked_ns if waited else 0
+        self._unbooked_ns -= booked_ns
+        return booked_ns
 
 
 class BusyThreads:
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self._left = self._at_ns = 0
+        self._loss = GilLoss()
         self._clocks: dict[int, int] = {}  # by thread id
         self._held: list[tuple[int, str, int, list[Position], Position]] = []
 
@@ -41,13 +66,10 @@ class BusyThreads:
         wall_ns, self._at_ns = taken.at_ns - self._at_ns, taken.at_ns
         used = {key: now - before[key] for key, now in self._clocks.items() if key in before}
         own_ns = used.pop(tracer.training_thread, None)
-        if not (waited and used and taken.positions) or own_ns is None:
-            return
-        busiest, lost_ns = (
-            max(used, key=used.__getitem__),
-            min(wall_ns - own_ns, sum(used.values())),
-        )
-        if used[busiest] > BUSIER * own_ns and lost_ns > 0:
+        if not (used and taken.positions) or own_ns is None:
+            self._loss = GilLoss()
+        elif lost_ns := self._loss.since_last(waited, wall_ns, own_ns, [*used.values()]):
+            busiest = max(used, key=used.__getitem__)
             name = next(str(thread.name) for thread in alive if thread.ident == busiest)
             self._held.append(
                 (taken.at_ns, name, lost_ns, stacks.read(busiest), taken.positions[0])
