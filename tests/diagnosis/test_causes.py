@@ -43,6 +43,12 @@ def test_a_sample_that_is_slow_by_itself_is_found_without_cores_too(proof):
     assert uneven(**BUSY, **proof).rules == ["slow-sample"]
 
 
+def test_the_small_delays_of_a_busy_machine_do_not_hide_one_very_slow_sample():
+    host = uneven(delay=40, **BUSY)
+    host.rank.train(1, data=5000, fetch=5000, index=137)
+    assert host.only("slow-sample").evidence["index"] == 137
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_collection_inside_a_fetch(workers):
     host = uneven(workers=workers, gc=290)
@@ -67,7 +73,7 @@ def test_real_collections_inside_a_fetch(tmp_path, workers):
     with watching(tmp_path) as job:
         for x in DataLoader(Collecting(range(32)), num_workers=workers):
             model(x).sum().backward()
-            time.sleep(0.03)
+            time.sleep(0.015)  # in all, well below a finding of its own
     rules = {finding["rule"] for finding in job.report["findings"]}
     assert rules - {"oversubscribed"} == {"gc-pauses"}
     assert "Remove this gc.collect()" in str(job.report["findings"])

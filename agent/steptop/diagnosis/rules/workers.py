@@ -88,15 +88,17 @@ def slow_sample(case: RuleContext) -> Iterator[Finding]:
         excess_us -= hung_us(case, wait.loop.id, phases.DATA)
         lost_us = min(excess_us, wait.lost_us - wait.left_us(max(usual_us.values())))
         batches = sum(worker.durations.count for worker in workers.values())
-        if count > FEW_BATCHES * batches or 2 * lost_us < wait.lost_us:
+        slowest_us = max(worker.durations.max_us for worker in workers.values())
+        # A busy machine adds many small outliers, which must not hide one that is most of the wait.
+        stands_out = slowest_us - max(usual_us.values()) >= max(LONGEST_QUEUE_US, wait.lost_us / 2)
+        if (count > FEW_BATCHES * batches and not stands_out) or 2 * lost_us < wait.lost_us:
             continue
         samples = sorted(wait.source.slow_samples.items(), key=lambda item: -item[1].total_us)
         samples = [item for item in samples if item[1].max_us > OUTLIER * min(usual_us.values())]
         index = samples[0][0] if samples else None
-        slowest_us = max(worker.durations.max_us for worker in workers.values())
         repeats = samples and samples[0][1].count > max(1, wait.source.pass_count / 2)
         is_plain = repeats or excess_us >= count * LONGEST_QUEUE_US or _compute_longer(wait)
-        if not is_plain and lacks_cores(case, wait.loop):
+        if not (is_plain or stands_out) and lacks_cores(case, wait.loop):
             continue
         usual = f"a whole batch usually takes {units.duration_us(median(usual_us.values()))}"
         if samples:
