@@ -64,6 +64,7 @@ def finalizers():
             database.execute("insert into log values (1)")
 
     gc.set_threshold(5)
+    time.sleep(0.5)  # a new threshold applies to the agent's thread too, until that next waits
     for _ in range(100):
         train(work=lambda: (Log(), time.sleep(0.015)))
     kept = gc.get_threshold()

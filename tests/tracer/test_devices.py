@@ -94,8 +94,9 @@ def test_nothing_happens_during_graph_capture(tmp_path, monkeypatch):
 def test_forked_workers_leave_the_events_alone(tmp_path, monkeypatch):
     cuda = Cuda(monkeypatch)
     with watching(tmp_path) as job:
+        model = cuda.model(0.02, 0.04)
         for _ in range(2):
-            train(cuda, 4, workers=1)
+            train(cuda, 4, model, workers=1)
     assert cuda.forbidden == [] and job.loop("train")["steps"] == 8
 
 
