@@ -63,14 +63,16 @@ def finalizers():
         def __del__(self):
             database.execute("insert into log values (1)")
 
-    gc.set_threshold(5)
-    time.sleep(0.5)  # a new threshold applies to the agent's thread too, until that next waits
+    collecting = set()
+    gc.callbacks.append(lambda *_: collecting.add(threading.get_ident()))
+    gc.set_threshold(1)
     for _ in range(100):
         train(work=lambda: (Log(), time.sleep(0.015)))
     kept = gc.get_threshold()
     gc.collect()
     gc.set_threshold(*before)
-    return database.execute("select count(*) from log").fetchone()[0], kept
+    gc.callbacks.pop()
+    return database.execute("select count(*) from log").fetchone()[0], len(collecting), kept
 
 
 def settings():

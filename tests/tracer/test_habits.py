@@ -30,13 +30,13 @@ def steps(report):
 def test_the_usual_habits(tmp_path):
     job = run_job(tmp_path, SCRIPT, *USUAL)
     assert job.stdout.splitlines() == python(*USUAL), job.stderr
-    assert "finalizers (100, (5," in job.stdout and "signals 200" in job.stdout
+    assert "finalizers (100, 1, (1," in job.stdout and "signals 200" in job.stdout
     assert job.report["stepped_aside"] is None and steps(job.report) > 100
 
 
 def test_under_watch_with_its_second_thread(tmp_path):
     said = python("watch", tmp_path / "run.steptop", "threads", "finalizers", "closes_descriptors")
-    assert said[0] == "threads 1" and said[1].startswith("finalizers (100, (5,")
+    assert said[0] == "threads 1" and said[1].startswith("finalizers (100, 1, (1,")
     assert said[2] == "closes_descriptors []"
     assert steps(report_of(tmp_path / "run.steptop")) > 100
 

@@ -1,8 +1,9 @@
 """Threads that the script cannot notice: ``threading`` does not list them, and they never collect.
 
 A garbage collection runs finalizers on whichever thread set it off, and a database connection or a
-Tk object fails on any thread but its own. So the collector's thresholds are out of reach while one
-of our threads runs Python, and are the script's again whenever it waits.
+Tk object fails on any thread but its own. So the collector's first threshold is out of reach while
+one of our threads runs Python, and is the script's again whenever they all wait. Each such change
+is one C call, so that no collection and no other thread comes in the middle of it.
 """
 
 from __future__ import annotations
@@ -12,15 +13,20 @@ import gc
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import starmap
+from functools import wraps
+from gc import get_threshold, set_threshold
+from itertools import repeat, starmap
+from operator import itemgetter
 from typing import Any
 
 Call = Iterator[Any]  # `next` makes it, with no bytecode run and nothing allocated
 
-_NEVER = (2**31 - 1,) * 3
-_scripts_thresholds = list(gc.get_threshold())
+_NEVER = 2**31 - 1
+_first = itemgetter(0)
+_threshold = {True: _NEVER, False: get_threshold()[0]}  # by whether any thread is working
 _working: set[int] = set()  # the threads for which collections are held back
 _ours: set[int] = set()
 
@@ -33,23 +39,17 @@ def call(function: Callable[..., object], *args: object) -> Call:
 def wait(blocking: Call, *then: Call) -> list[Any]:
     """The results of a call that blocks, and of those to be made as soon as it returns.
 
-    It is all one C call, so no collection and no other thread comes between the two.
+    It is not for a call that often raises: making the exception could start a collection.
     """
     me = _thread.get_ident()
     threading._active.pop(me, None)  # type: ignore[attr-defined]  # a stream may have listed us
-    _working.discard(me)
-    _note(gc.get_threshold())
-    spare = [(me, me, me)]  # freed for get_threshold to reuse: a new tuple could start a collection
-    calls = [call(int) if _working else call(gc.set_threshold, *_scripts_thresholds), blocking]
-    calls += call(spare.clear), call(gc.get_threshold), call(gc.set_threshold, *_NEVER)
-    calls += call(_working.add, me), *then
+    before, after = _releasing(), _holding_back()
     try:
-        _, result, _, thresholds, _, _, *results = list(map(next, calls))
+        results = _at_once([*before, blocking, *after, *then])
     except BaseException:
-        _hold_back()
+        _at_once(_holding_back())
         raise
-    _note(thresholds)
-    return [result, *results]
+    return [results[len(before)], *results[len(before) + 1 + len(after) :]]
 
 
 @contextmanager
@@ -58,10 +58,10 @@ def no_collections() -> Iterator[None]:
         yield
         return
     try:
-        _hold_back()
+        _at_once(_holding_back())
         yield
     finally:
-        _release()
+        _at_once(_releasing())
 
 
 def is_ours(thread: int) -> bool:
@@ -105,46 +105,85 @@ class Thread:
             self._running.release()
 
     def _run(self, started: _thread.LockType) -> None:
-        with self._running, no_collections():
+        self._running.acquire()
+        try:
             try:
+                _at_once(_holding_back())
                 # A signal that lands here would not wake the script's main thread.
                 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                 self._id = _thread.get_ident()
                 _ours.add(self._id)
+                _place_stand_ins()
             finally:
                 started.release()
-            try:
-                wait(call(int))
-                self._work()
-            finally:
-                _ours.discard(self._id)
-                self._id = 0
+            wait(call(int))
+            self._work()
+        finally:
+            _ours.discard(self._id)
+            self._id = 0
+            _place_stand_ins()
+            _at_once([*_releasing(), call(self._running.release)])
 
 
-def _note(thresholds: tuple[int, ...]) -> None:
-    """Keeps what the script has set, even while we held collections back."""
-    for generation, threshold in enumerate(thresholds):
-        if threshold != _NEVER[generation]:
-            _scripts_thresholds[generation] = threshold
+def _at_once(calls: list[Call]) -> list[Any]:
+    return list(map(next, calls))
 
 
-def _hold_back() -> None:
-    _working.add(_thread.get_ident())
-    _note(gc.get_threshold())
-    gc.set_threshold(*_NEVER)
+def _holding_back() -> list[Call]:
+    me = _thread.get_ident()
+    spare = [(me, me, me)]  # freed for get_threshold to reuse: a new tuple could start a collection
+    seen: list[object] = []
+    return [
+        call(spare.clear),
+        map(seen.append, call(get_threshold)),
+        call(set_threshold, _NEVER),
+        call(_working.add, me),
+        _keeping(seen),
+    ]
 
 
-def _release() -> None:
-    _working.discard(_thread.get_ident())
-    _note(gc.get_threshold())
-    if not _working:
-        gc.set_threshold(*_scripts_thresholds)
+def _releasing() -> list[Call]:
+    return [
+        call(_working.discard, _thread.get_ident()),
+        _keeping(call(get_threshold)),
+        map(set_threshold, map(_threshold.__getitem__, map(bool, [_working]))),
+    ]
+
+
+def _keeping(seen: Iterable[Any]) -> Call:
+    """Keeps a threshold that the script has set with gc's own function."""
+    return call(_threshold.update, zip(repeat(False), filter(_NEVER.__ne__, map(_first, seen))))
+
+
+@wraps(get_threshold)
+def _get_scripts_threshold() -> tuple[int, ...]:
+    with no_collections():
+        return _threshold[False], *get_threshold()[1:]
+
+
+@wraps(set_threshold)
+def _set_scripts_threshold(first: int, /, *older: int) -> None:
+    (first,) = array("i", [first])  # it refuses what gc refuses
+    with no_collections():
+        set_threshold(_NEVER, *older)
+        _threshold[False] = first
+
+
+def _place_stand_ins() -> None:
+    """While our threads live, gc shows and takes the script's threshold, not the one in force."""
+    for own, stand_in in (
+        (get_threshold, _get_scripts_threshold),
+        (set_threshold, _set_scripts_threshold),
+    ):
+        if getattr(gc, own.__name__) in (own, stand_in):
+            setattr(gc, own.__name__, stand_in if _ours else own)
 
 
 def _after_fork() -> None:
     _ours.clear()
     _working.clear()
-    _release()
+    _place_stand_ins()
+    _at_once(_releasing())
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -56,7 +56,7 @@ class AgentSocket:
         try:
             while self._queue and (ready := self._ready_socket()):
                 rest = memoryview(self._queue[0])[self._sent :]
-                self._sent += threads.wait(threads.call(ready.send, rest, SEND_FLAGS))[0]
+                self._sent += ready.send(rest, SEND_FLAGS)
                 if self._sent == len(self._queue[0]):
                     self._queue.popleft()
                     self._sent = 0
@@ -104,7 +104,7 @@ class AgentSocket:
         return self._socket if self._greeted else None
 
     def _read(self, source: Socket) -> None:
-        (data,) = threads.wait(threads.call(source.recv, READ_BYTES, socket.MSG_DONTWAIT))
+        data = source.recv(READ_BYTES, socket.MSG_DONTWAIT)
         if not data:
             raise ConnectionError
         self._received += data

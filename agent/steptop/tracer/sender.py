@@ -108,7 +108,7 @@ class Sender:
     def _check_collector(self) -> None:
         """Whoever started the run tells the user if it has gone."""
         try:
-            threads.wait(threads.call(os.kill, self._collector_pid, 0))
+            os.kill(self._collector_pid, 0)
         except OSError:
             log.exception("stopped watching, since the collector has gone")
             tracer.switch_off()
