@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -29,6 +30,12 @@ def own_environment():
         mock.patch.object(debug_log.log, "disabled", debug_log.log.disabled),
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_callback_of_hypothesis():
+    """It stays after a property test, and swallows a Ctrl-C that comes during a collection."""
+    gc.callbacks[:] = [c for c in gc.callbacks if "hypothesis" not in getattr(c, "__module__", "")]
 
 
 @pytest.fixture(autouse=True)

@@ -199,7 +199,6 @@ def test_a_signal_during_a_garbage_collection_is_not_lost(tmp_path):
     send = ctypes.PyDLL(None)["raise"]
     Cycle.__del__ = staticmethod(partial(send, int(signal.SIGUSR2)))
     before = signal.signal(signal.SIGUSR2, handler)
-    others, gc.callbacks[:] = list(gc.callbacks), []  # Hypothesis has one in Python
     try:
         with watching(tmp_path):
             train()
@@ -210,7 +209,6 @@ def test_a_signal_during_a_garbage_collection_is_not_lost(tmp_path):
                 gc.collect(1)
                 time.sleep(1)
     finally:
-        gc.callbacks[:] = others
         signal.signal(signal.SIGUSR2, before)
 
 
