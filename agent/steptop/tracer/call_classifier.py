@@ -37,6 +37,9 @@ _TO_BOOL = 16 if sys.version_info >= (3, 13) else 0  # a comparison that tests i
 _NAME_AT_END = re.compile(r"(\.?\w+)\s*$")
 _ANY_CALL = re.compile(r"(\.?\w+)\((?=([^)]*))")
 _PRODUCTS = re.compile(r"(add|b|badd)?mm|matmul|einsum|tensordot|i?r?fft[2n]?|lstm|gru|apply")
+_TELLING = {
+    name.lstrip(".") for name in (*_KINDS, *_READ_BACK, *_COPIES, *_MAKERS, ".copy_", "collect")
+}
 MAX_KNOWN = 4096
 
 # Not by the code object: one of torch.compile's that lives until exit prints errors as it goes.
@@ -75,6 +78,8 @@ def _read_kind(code: CodeType, offset: int, line: int) -> int:
     opname, argument = dis.opname[code.co_code[offset]], code.co_code[offset + 1]
     if opname.startswith(_TESTS_A_VALUE) or (opname == "COMPARE_OP" and argument & _TO_BOOL):
         return MAYBE_READBACK
+    if _TELLING.isdisjoint(code.co_names + code.co_varnames + code.co_freevars + code.co_cellvars):
+        return PLAIN  # as most of torch's frames are, whose long files then need not be read
     callees = _callees(code, offset, line)
     collects = ("collect", ".collect") if "gc" in code.co_names else ("collect",)
     if any(name in collects for name, _ in callees):

@@ -47,7 +47,8 @@ class RecentBatches:
         self.batches: deque[tuple[Shape, list[int] | int]] = deque(maxlen=kept)
         self.pass_id = pass_id
         _recent.append(self)
-        self.count = 0
+        self.count = self._usual_size = 0
+        self._usual: tuple[Shape, int] = ((), 0)  # the latest that had no indices
         self._asked: dict[int, list[int] | int] | None = None
         self.ahead = 0  # those of them that the loop has not come to yet
         self.given_whole = self.data_parallel = False  # by the latest look at a model's call
@@ -70,8 +71,10 @@ class RecentBatches:
         if self._asked and (indices := self._asked.pop(vars(iterator).get("_rcvd_idx", 1) - 1, 0)):
             self.batches.append((shape, indices))
             return indices if isinstance(indices, int) else len(indices)
-        self.batches.append((shape, 0))
-        return shape[0] if shape and shape[0] <= LARGEST else LARGEST * bool(shape)
+        if shape != self._usual[0]:  # keeping a new one for each batch shows in a tiny step
+            self._usual, self._usual_size = (shape, 0), min(shape[0], LARGEST) if shape else 0
+        self.batches.append(self._usual)
+        return self._usual_size
 
     def _learn_ahead(self) -> None:
         """From the fetches that open a pass with nothing between them. Many of those are skips."""

@@ -1,4 +1,4 @@
-"""The loss, the learning rate and the gradient norm, as the script's own calls show them.
+"""The loss and the gradient norm, as the script's own calls show them.
 
 A value on the CPU is read at once. One on a device is copied there, and goes to the host with its
 neighbours when the device's clock can read it without a wait. The collector makes sense of them.
@@ -35,7 +35,7 @@ MAX_UNFETCHED = 1024
 MAX_WAITING = 100_000
 _SHARDED = "torch.distributed.fsdp.sharded_grad_scaler"
 
-_LOSS, _UPDATE, _WHICH = values.LOSS, values.UPDATE, ~values.CODE
+_LOSS = values.LOSS
 _FLOAT, _float_at = torch.float32, c_float.from_address
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiled = torch._C._autograd._profiler_enabled
@@ -167,29 +167,6 @@ def _is_readable(tensor: Any) -> bool:
     kind = type(tensor)
     is_torchs_own = kind is not Tensor and kind.__module__.startswith("torch.")
     return issubclass(kind, Tensor) and not is_torchs_own and not _dispatch_modes()
-
-
-def updated(optimizer: Any, at_ns: int) -> None:
-    try:
-        rate = optimizer.param_groups[0]["lr"]
-    except (AttributeError, LookupError, TypeError):
-        rate = None
-    if type(rate) is not float:
-        is_plain = isinstance(rate, int | float) or (type(rate) is Tensor and rate.is_cpu)
-        rate = _as_number(rate) if is_plain else math.nan
-    step_values.updates += 1
-    step_values.add((at_ns, id(optimizer) & _WHICH | _UPDATE, rate))
-
-
-def evaluates(optimizer: Any) -> None:
-    """Its step begins, with a closure."""
-    step_values.add((perf_counter_ns(), id(optimizer) & ~values.CODE | values.CLOSURE, 0.0))
-
-
-def _as_number(rate: Any) -> float:
-    with tolerating(RuntimeError, ValueError):
-        return float(rate.detach() if isinstance(rate, Tensor) else rate)
-    return math.nan
 
 
 def install(patches: Patches) -> None:

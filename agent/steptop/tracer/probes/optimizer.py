@@ -1,24 +1,27 @@
-"""Optimizer steps, by torch's global hooks. A step that raises has no end mark."""
+"""Optimizer steps and their rates, by torch's global hooks. A step that raises has no end mark."""
 
 from __future__ import annotations
 
+import math
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
+from torch import Tensor
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
-from steptop.protocol import marks
-from steptop.tracer.core import tracer
+from steptop.protocol import marks, values
+from steptop.tracer.core import tolerating, tracer
 from steptop.tracer.memory import parts
-from steptop.tracer.probes import loss
 from steptop.tracer.probes.dynamo import is_compiling
+from steptop.tracer.probes.loss import step_values
 from steptop.tracer.probes.patches import Patches
 
 _END = marks.word(marks.END, marks.OPTIMIZER)
+_KINDS, _UPDATE = 1 << values.BITS, values.UPDATE
 _words, _stamp = tracer.words, tracer.marks.extend
 
 
@@ -40,16 +43,34 @@ def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         word = _words[id(optimizer)] = marks.word(marks.OPTIMIZER, which << 1)
         tracer.mark(word | callable(closure) << marks.BITS)
         if closure is not None:
-            loss.evaluates(optimizer)
+            _evaluates(optimizer)
     elif tracer.on and not tracer.training_thread:
-        loss.evaluates(optimizer)  # the first model call may come in its closure
+        _evaluates(optimizer)  # the first model call may come in its closure
 
 
-def _after(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not is_compiling() and not tracer.in_phase and get_ident() == tracer.training_thread:
         if tracer.plain_thread:
             _stamp((now_ns := perf_counter_ns(), _END))
         else:
             tracer.mark(_END)
             now_ns = perf_counter_ns()
-        loss.updated(optimizer, now_ns)
+        try:
+            rate = optimizer.param_groups[0]["lr"]
+        except (AttributeError, LookupError, TypeError):
+            rate = None
+        step_values.updates += 1
+        kind = id(optimizer) * _KINDS + _UPDATE  # shifts and masks cost 1% of a tiny step
+        step_values.add((now_ns, kind, rate if type(rate) is float else _as_number(rate)))
+
+
+def _evaluates(optimizer: object) -> None:
+    """Its step begins, with a closure."""
+    step_values.add((perf_counter_ns(), id(optimizer) * _KINDS + values.CLOSURE, 0.0))
+
+
+def _as_number(rate: Any) -> float:
+    if isinstance(rate, int | float) or (type(rate) is Tensor and rate.is_cpu):
+        with tolerating(RuntimeError, ValueError):
+            return float(rate.detach() if isinstance(rate, Tensor) else rate)
+    return math.nan
