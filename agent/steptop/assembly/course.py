@@ -9,8 +9,8 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from steptop.assembly.losses import LossCurves, Streak
@@ -23,7 +23,7 @@ MAX_WAITING = 200_000
 KEPT_PASSES = 8
 
 
-class PastStep(NamedTuple):
+class PastStep(Struct, gc=False):
     """A stretch of a training loop."""
 
     end_us: int

@@ -49,12 +49,13 @@ class LineAttribution:
         """The span of a piece whose phase is known."""
         within, host_us = segment.within, segment.end_us - segment.start_us
         span = Span(within.phase, host_us, host_us, within.ref)
-        own = self._take(segment)
-        if own and 2 * sum(call == PAUSED for _, _, call in own) > len(own):
+        if not (own := self._take(segment)):
+            return span
+        if 2 * sum(call == PAUSED for _, _, call in own) > len(own):
             return Span(phases.IDLE, host_us, host_us)
         for at_us, _, _ in own if within.phase in phases.MODEL else ():
             self._in_model(at_us, within.phase)
-        if own and self.on_device and within.phase == phases.FORWARD:
+        if self.on_device and within.phase == phases.FORWARD:
             site, share = self._readbacks.get(segment.position, (0, 0.0))
             for _, sampled, call in own:
                 waits = call == READBACK and sampled != 0
@@ -78,9 +79,11 @@ class LineAttribution:
     def split(self, segment: Segment, lag_us: int) -> list[Span]:
         """The spans of a gap. The device was ``lag_us`` behind when it began."""
         host_us, own = segment.end_us - segment.start_us, self._take(segment)
-        kind = (*segment.position, host_us.bit_length() // 2)
+        before, after = segment.position
+        kind = (before, after, host_us.bit_length() // 2)
         if not own:
-            return [self._span(segment, host_us, *self._recall(kind))]
+            site, call = self._recall(kind)
+            return [self._span(segment, host_us, site, call)]
         for at_us, _, call in own:
             if call == IN_FORWARD and segment.within.phase == phases.OTHER:
                 self._in_model(at_us, phases.FORWARD)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from steptop.protocol import values
 from steptop.protocol.entries import Learning
@@ -19,7 +20,7 @@ SKIPS = 10  # updates in a row with a scaled loss that is not finite; a few are 
 RECOVERED = 20  # finite losses in a row
 
 
-class UpdateValues(NamedTuple):
+class UpdateValues(Struct, gc=False):
     """What went into one step of an optimizer."""
 
     at_us: int

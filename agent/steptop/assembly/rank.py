@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from steptop.assembly.batch_use import BatchUse
 from steptop.assembly.events import EventTranslator
 from steptop.assembly.ids import IdRegistry
@@ -201,7 +203,7 @@ class RankAssembler:
             return segment, []
         del self._suspensions[0]
         idle_us = max(0, min(to_us, segment.end_us) - max(from_us, segment.start_us))
-        rest = segment._replace(start_us=segment.start_us + idle_us)
+        rest = replace(segment, start_us=segment.start_us + idle_us)
         return rest, [e.Span(phases.IDLE, idle_us, idle_us)]
 
     def _pulse(self) -> e.Heartbeat:

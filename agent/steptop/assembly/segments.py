@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from steptop.protocol import marks, phases
 from steptop.protocol.marks import BITS, CODE
@@ -28,7 +30,7 @@ _WITH_PASS = frozenset({marks.START, marks.FETCH, marks.TEARDOWN})
 _OWN_POSITION = frozenset({marks.FORWARD, marks.COMPILED, marks.USER})
 
 
-class OpenPhase(NamedTuple):
+class OpenPhase(Struct, frozen=True, gc=False):
     code: int
     phase: str
     ref: int = 0  # as Span.ref
@@ -37,7 +39,7 @@ class OpenPhase(NamedTuple):
     has_closure: bool = False
 
 
-class Segment(NamedTuple):
+class Segment(Struct, gc=False):
     """The time up to a mark. ``word`` is that mark's, or 0 if it means nothing to a step."""
 
     within: OpenPhase
@@ -53,7 +55,7 @@ GAP = OpenPhase(0, phases.OTHER, is_gap=True)
 _LOST = OpenPhase(0, phases.UNKNOWN)
 _BEFORE_CLOSURE = OpenPhase(marks.OPTIMIZER, phases.OTHER, 0, marks.OPTIMIZER, True, True)
 _OPTIMIZER = OpenPhase(marks.OPTIMIZER, phases.OPTIMIZER, 0, marks.OPTIMIZER)
-_AFTER_CLOSURE = _OPTIMIZER._replace(has_closure=True)
+_AFTER_CLOSURE = replace(_OPTIMIZER, has_closure=True)
 _BACKWARD = OpenPhase(marks.BACKWARD, phases.BACKWARD, 0, marks.BACKWARD)
 
 
@@ -90,7 +92,8 @@ class Segmenter:
             if code >= marks.HANDED:
                 add(Segment(GAP, (0, 0), start_us, start_us, word, mark_ns, None))
                 continue
-            end_us = at_us = max((mark_ns - origin_ns) // 1000, start_us)
+            at_us = (mark_ns - origin_ns) // 1000
+            end_us = at_us = at_us if at_us > start_us else start_us
             if code == marks.PROBE:
                 self._probe_us = at_us
                 continue
@@ -144,8 +147,8 @@ class Segmenter:
     def _exchange(self, site: int) -> int:
         """It is still the backward pass, and ends as that does."""
         if self._stack[-1].code == marks.BACKWARD:
-            self._stack[-1] = _BACKWARD._replace(
-                phase=phases.COMMUNICATION, ref=self._site_of(site)
+            self._stack[-1] = replace(
+                _BACKWARD, phase=phases.COMMUNICATION, ref=self._site_of(site)
             )
         self._previous = marks.EXCHANGE
         return 0

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from steptop.protocol import phases
-from steptop.protocol.entries import IMPORTING, Entry, PassEnded, Span, Stretch
+from steptop.protocol.entries import IMPORTING, MEASURED, Entry, PassEnded, Span, Stretch
 
 MAX_SPANS = 24
 
 
-class Cut(NamedTuple):
+class Cut(Struct, gc=False):
     """Where a stretch ends, as a count of pieces, and what it is. It begins at the cut before."""
 
     end: int
@@ -64,9 +65,13 @@ class StretchWriter:
             cuts.popleft()
 
     def _write(self, cut: Cut) -> None:
-        segments = [self._pieces.popleft() for _ in range(cut.end - self._written)]
+        spans: list[Span] = []
+        basis = MEASURED
+        for _ in range(cut.end - self._written):
+            own, own_basis = self._pieces.popleft()
+            spans += own
+            basis = own_basis if own_basis > basis else basis
         self._written = cut.end
-        spans = [span for own, _ in segments for span in own]
         if not (spans or cut.step or cut.optimizer_steps):
             return
         for span in spans if cut.setup or cut.borrowed else ():
@@ -79,7 +84,7 @@ class StretchWriter:
             self._rank, self._start_us, spans, cut.loop, cut.pass_id, cut.step, cut.samples
         )
         stretch.optimizer_steps, stretch.lag_us = cut.optimizer_steps, max(0, self._lag_us)
-        stretch.basis = max([basis for _, basis in segments], default=stretch.basis)
+        stretch.basis = basis
         self.write(stretch, cut.batch)
         for span in spans:
             self._start_us += span.host_us

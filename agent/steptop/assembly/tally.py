@@ -94,7 +94,8 @@ class Tally:
         self.position = max(step.end, self.position)
         samples, borrowed = step.samples or None, 0 if own is source else source.id
         cut = Cut(self.position, loop.info.id, own.id, True, samples, step.updates, False, borrowed)
-        self._emit(cut._replace(batch=source.batches - len(source.waiting)))
+        cut.batch = source.batches - len(source.waiting)
+        self._emit(cut)
 
     def pass_without_loader(self, loop: OpenLoop, at_us: int) -> OpenPass:
         if loop not in self._without_loader:

@@ -107,6 +107,8 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
 def mask_entry(entry: entries.Entry) -> entries.Entry:
     """The entry with all its free text masked. Masking it again changes nothing."""
     match entry:
+        case entries.Stretch():  # by far the commonest
+            return entry
         case entries.RunInfo():
             return replace(entry, name=mask_name(entry.name), command=mask_arguments(entry.command))
         case entries.RankInfo():
