@@ -12,9 +12,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from steptop.protocol.entries import Loader
+from steptop.protocol.messages import PassNote
 from steptop.system.thread_activity import ThreadActivity
 from steptop.tracer import data_parts, stacks
-from steptop.tracer.probes import batches, contents
+from steptop.tracer.probes import batches, contents, iterators
 from steptop.tracer.sites import Sites
 from support.waiting import until
 from support.watching import watching
@@ -194,6 +196,31 @@ def test_digests_tell_samples_apart_by_value():
 
     first, again, other = ([*map(contents.digest, samples(n))] for n in (1, 1, 2))
     assert first == again and not set(first) & set(other)
+
+
+@pytest.mark.parametrize(
+    ("steps_ms", "timed"),
+    [
+        ([5] * 4, [0, 1, 2, 3]),
+        ([5, 0.1, 5, 0.1, 5], [0, 2, 4]),  # two batches to a step
+        ([5, *[0.2] * 30, 3, 0.2], [0]),  # a pause among quick steps
+        ([5, *[0.2] * 30, 5, 5, 5], [0, 32, 33]),  # the steps become long
+    ],
+)
+def test_a_batch_without_workers_is_timed_only_where_steps_are_long(steps_ms, timed):
+    iterator = iter(DataLoader(range(100)))
+    note = PassNote(1, 0, 1, 0, "range", Loader(0, 1))
+    reading = iterators.IteratorState(note, iterator, None, 0, iterators.LoopData(1))
+    now_ns, found = 0, []
+    for number, step_ms in enumerate(steps_ms):
+        now_ns += (step_ns := int(step_ms * 1e6))
+        if step_ns > reading.worth_timing_ns and (
+            fetcher := reading.attach_timer(iterator, now_ns)
+        ):
+            reading.detach_timer(fetcher, made=True)
+            found.append(number)
+        reading.taken.add(iterator, next(iterator))
+    assert found == timed
 
 
 def test_the_batch_in_hand_allows_for_a_loader_that_reads_ahead(tmp_path):

@@ -64,16 +64,21 @@ class IteratorState:
         self.dead: set[int] = set()
         self.fetches: list[Fetch] = []
         self.fetched_ns = fetched_ns
+        self._last_long = fetched_ns, 0  # the time and count of the latest fetch after a long step
         self._note = note
         self._timing = Lock()  # several threads may read one iterator
         self.timer = None if note.loader.num_workers else FetchTimer()
         self.worth_timing_ns = _worth_timing_ns(note)
 
     @guarded
-    def attach_timer(self, iterator: Any) -> Any:
-        fetcher = getattr(iterator, "_dataset_fetcher", None)
-        known = all(hasattr(fetcher, name) for name in ("fetch", "collate_fn", "auto_collation"))
-        if self.timer and fetcher is not None and known and self._timing.acquire(blocking=False):
+    def attach_timer(self, iterator: Any, now_ns: int) -> Any:
+        """After a long step. One pause among quick steps is no reason to time the next batch."""
+        (since_ns, count), self._last_long = self._last_long, (now_ns, self.taken.count)
+        if now_ns - since_ns < self.worth_timing_ns * (self.taken.count - count):
+            return None
+        fetcher: Any = getattr(iterator, "_dataset_fetcher", None)
+        known = hasattr(fetcher, "collate_fn") and hasattr(fetcher, "auto_collation")
+        if self.timer and known and self._timing.acquire(blocking=False):
             self.timer.attach(fetcher, getattr(fetcher.fetch, "__func__", fetcher.fetch))
             return fetcher
         return None

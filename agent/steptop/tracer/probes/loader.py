@@ -157,7 +157,7 @@ class Loaders:
                         tracer.mark(word)
                 if reading.timer:
                     if now_ns - reading.fetched_ns > reading.worth_timing_ns:
-                        fetcher = reading.attach_timer(iterator)
+                        fetcher = reading.attach_timer(iterator, now_ns)
                     reading.fetched_ns = now_ns
                 else:
                     reading.state = iterator.__dict__
