@@ -129,7 +129,8 @@ def compiled(model, optimizer, at):
 
 
 @pytest.mark.parametrize("loop", [batches, two_calls, inference, by_hand, compiled])
-def test_a_task_runs_once_a_step_and_then_marks_go_straight_again(loop, tmp_path):
+def test_a_task_runs_once_a_step_and_then_marks_go_straight_again(loop, tmp_path, monkeypatch):
+    looks.switch_off(monkeypatch)  # they are tasks too
     model, at, seen = torch.nn.Linear(2, 1), [0], []
 
     def task():
