@@ -20,6 +20,10 @@ def test_costly_frames_come_less_often_but_every_second():
     assert period_after([0.2] * 5) == 1
 
 
+def test_work_in_only_some_frames_is_counted():
+    assert period_after([0.006, 0.006, 0.015] * 4) == pytest.approx(0.375)
+
+
 def test_one_costly_frame_changes_nothing():
     assert period_after([0.002, 0.002, 0.002, 0.5]) == 0.25
 

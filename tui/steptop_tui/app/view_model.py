@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from statistics import fmean, median_low
 from typing import Any
 
 from steptop.diagnosis.finding import Finding
@@ -30,6 +31,8 @@ RULES_APART_S = (0.9, 5.0)
 WHOLE_RUN_APART_US = 2_000_000  # charts of the whole run change too little to redraw them sooner
 FRAME_CPU_S = 0.006  # frames that cost more come less often: 2.4% of a core at four a second
 SLOWEST_PERIOD_S = 1.0
+RECENT_FRAMES = 12  # so many that some have run the rules, or redrawn the charts
+COSTLIEST = 4  # times the usual frame; one beyond that, such as a seek, counts as no more
 
 
 @dataclass(frozen=True)
@@ -136,14 +139,15 @@ class RefreshRate:
 
     def __init__(self, refresh: float, cpu_clock: Callable[[], float] = time.process_time) -> None:
         self._shortest_s, self._cpu_clock = 1 / refresh, cpu_clock
-        self._costs_s: deque[float] = deque(maxlen=5)
+        self._costs_s: deque[float] = deque(maxlen=RECENT_FRAMES)
         self._cpu_s = cpu_clock()
 
     def period_s(self, mode: Mode) -> float:
-        """Call it once a frame. The median forgives a single costly one, such as a seek."""
+        """Call it once a frame."""
         before_s, self._cpu_s = self._cpu_s, self._cpu_clock()
         self._costs_s.append(self._cpu_s - before_s)
-        cost_s = sorted(self._costs_s)[(len(self._costs_s) - 1) // 2]
+        most_s = COSTLIEST * median_low(self._costs_s)
+        cost_s = fmean(min(each_s, most_s) for each_s in self._costs_s)
         wanted_s = self._shortest_s * cost_s / FRAME_CPU_S
         if mode in ("PAUSED", "ENDED"):
             wanted_s = SLOWEST_PERIOD_S
