@@ -1,5 +1,6 @@
 """steptop.tune on real loaders and workers. Datasets sleep, so that load barely moves a result."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -280,3 +281,21 @@ def test_the_callers_timer_goes_on_during_a_trial_and_its_error_is_the_callers()
         signal.alarm(0)
         signal.signal(signal.SIGALRM, before)
     assert signal.getsignal(watchdog.TICK_SIGNAL) == signal.SIG_DFL
+
+
+@pytest.mark.timeout(method="thread")
+def test_a_timer_that_rings_while_the_watchdog_reads_a_file_is_not_lost():
+    def ring(*_):
+        raise TimeoutError  # an OSError
+
+    def read():
+        with contextlib.suppress(OSError):
+            signal.raise_signal(signal.SIGALRM)
+
+    before = signal.signal(signal.SIGALRM, ring)
+    try:
+        with pytest.raises(TimeoutError), watchdog.Watchdog(60, read).watching():
+            time.sleep(10)
+        assert signal.getsignal(signal.SIGALRM) is ring
+    finally:
+        signal.signal(signal.SIGALRM, before)

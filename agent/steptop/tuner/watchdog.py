@@ -100,11 +100,29 @@ class Watchdog:
     def _check(self, *_: object) -> None:
         if not self._armed:
             return
-        self._on_tick()
+        with _alarm_postponed():
+            self._on_tick()
+            free = free_bytes()
         if time.monotonic() > self._deadline:
             raise TrialAborted(f"hung: {self._awaited}")
-        if (free := free_bytes()) < self._reserve:
+        if free < self._reserve:
             raise TrialAborted(f"out of memory: stopped with {size(free)} left")
+
+
+@contextmanager
+def _alarm_postponed() -> Iterator[None]:
+    """Or what the script's handler raises, such as a TimeoutError, would pass for a failed read."""
+    handler, rung = signal.getsignal(signal.SIGALRM), []
+    if not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGALRM, lambda number, _: rung.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        if rung:
+            signal.raise_signal(signal.SIGALRM)
 
 
 def worker_pids(iterator: Any) -> list[int]:
