@@ -153,3 +153,30 @@ def test_the_job_and_its_collector_outlive_a_killed_run(tmp_path):
         until(lambda: all(map(is_gone, [*family, collector])))
     assert job.stdout == "done\n" and not folder.exists()
     assert job.report()["exit_code"] is None
+
+
+@pytest.mark.parametrize(
+    ("number", "line"),
+    [
+        (signal.SIGINT, "PYTHON | cat; touch next"),
+        (signal.SIGTERM, "PYTHON | cat; touch next"),
+        (signal.SIGUSR1, "sh -c 'timeout 600 PYTHON; touch next'; touch next"),
+        (signal.SIGTERM, "trap 'kill $!; touch trapped; exit' TERM; PYTHON & wait"),
+    ],
+    ids=["interrupt", "pipe", "nested", "trap"],
+)
+def test_a_signal_reaches_a_script_behind_a_shell_once(tmp_path, number, line):
+    launcher = ("--", "bash", "-c", line.replace("PYTHON", f"{sys.executable} train.py"))
+    with Running(tmp_path, COUNTING, launcher=launcher) as job:
+        until(lambda: "ready" in job.stdout)
+        below = job.process.children(recursive=True)
+        (script,) = (one for one in below if one.cmdline() == [sys.executable, "train.py"])
+        job.process.send_signal(number)
+        until(lambda: number.name in job.stdout)
+        if number != signal.SIGINT:
+            job.process.wait(60)
+        script.send_signal(signal.SIGUSR2)
+        until(lambda: is_gone(script) and is_gone(job.process))
+    assert job.stdout.split() == ["ready", number.name]
+    assert (tmp_path / "trapped").exists() == ("trap" in line)
+    assert number == signal.SIGINT or not (tmp_path / "next").exists()

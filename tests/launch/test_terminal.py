@@ -30,11 +30,11 @@ SCREEN_ON, SCREEN_OFF = "\x1b[?1049h", "\x1b[?1049l"
 
 
 @contextlib.contextmanager
-def on_screen(folder, ending="", wrapper=(), **env):
+def on_screen(folder, ending="", wrapper=(), shell=(), **env):
     script = str(write_script(folder, WAITING + ending))
-    arguments = ["run", "--record", "run.steptop", *wrapper, script]
+    program, *arguments = [*shell, STEPTOP, "run", "--record", "run.steptop", *wrapper, script]
     options = {"env": environment(TERM="xterm-256color", **env), "encoding": "utf-8", "timeout": 90}
-    with pexpect.spawn(STEPTOP, arguments, cwd=folder, codec_errors="replace", **options) as screen:
+    with pexpect.spawn(program, arguments, cwd=folder, codec_errors="replace", **options) as screen:
         screen.expect_exact(SCREEN_ON)
         screen.expect("LIVE")
         until((folder / "pid").exists)
@@ -69,6 +69,14 @@ def test_leaving_keeps_the_job_and_says_how_to_come_back(tmp_path):
         assert finishes_alone(tmp_path, job)["exit_code"] == 5
     assert load_state(tmp_path / "run.steptop").output == "terminal: True\n"
     assert str(tmp_path / "run.steptop.log") in said
+
+
+def test_leaving_from_a_slurm_shell_says_to_keep_it_open(tmp_path):
+    shell = ("bash", "-mc", '"$@"; true', "bash")
+    with on_screen(tmp_path, shell=shell, SLURM_PTY_PORT="1") as (screen, job):
+        screen.send("q")
+        assert "Keep this shell open: the SLURM step" in after_the_screen(screen)
+        assert finishes_alone(tmp_path, job)["status"] == "finished"
 
 
 def test_a_flooding_job_outlives_a_stopped_viewer_and_collector_and_a_closed_terminal(tmp_path):
@@ -258,6 +266,15 @@ def test_sigterm_reaches_the_job_and_closes_the_screen(tmp_path):
         screen.kill(signal.SIGTERM)
         assert "killed after" in after_the_screen(screen)
     assert screen.signalstatus == signal.SIGTERM
+
+
+def test_sigterm_reaches_a_job_behind_a_shell(tmp_path):
+    wrapper = ("--", "bash", "-c", f'{sys.executable} "$0"; touch next')
+    with on_screen(tmp_path, wrapper=wrapper) as (screen, job):
+        screen.kill(signal.SIGTERM)
+        after_the_screen(screen)
+        until(lambda: is_gone(job))
+    assert not (tmp_path / "next").exists()
 
 
 def test_a_killed_viewer_costs_nothing(tmp_path):

@@ -20,7 +20,9 @@ from steptop.launch import LaunchError, signals
 from steptop.launch.capture import Capture
 from steptop.launch.job import JobCommand, ending, watched_environment
 from steptop.launch.link import CollectorLink
+from steptop.launch.shells import JobSignals
 from steptop.protocol.control import OUTPUT_VARIABLE, Join, Notify, file_identity
+from steptop.system.processes import await_exit
 
 LAST_COPY_S = 3.0
 
@@ -46,13 +48,17 @@ class DetachedJob:
             link.abandon()
             raise LaunchError(f"cannot run {job.argv[0]}: {first or 'it did not start'}")
         self.pid = int(first)
+        self._signals = JobSignals(self.pid)
         threading.Thread(target=self._wait, daemon=True).start()
 
     def send_signal(self, number: int) -> None:
         self.signalled = True
         if not self.ended.is_set():
             with suppress(OSError):
-                (os.killpg if number == signal.SIGINT else os.kill)(self.pid, number)
+                if number == signal.SIGINT:
+                    os.killpg(self.pid, number)
+                else:
+                    self._signals.send(number)
 
     def interrupt(self) -> None:
         """As Ctrl+C in the job's own terminal would: to its whole process group.
@@ -66,9 +72,8 @@ class DetachedJob:
             last = self._updates.readline()
         if last:
             self.returncode = int(last)
+            self._signals.ended(self.returncode)
         else:
-            from steptop.system.processes import await_exit
-
             await_exit([self.pid], math.inf, poll_s=0.25)
         self.ended.set()
         os.waitpid(self._supervisor, 0)

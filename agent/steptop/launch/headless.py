@@ -30,7 +30,7 @@ def run(job: JobCommand, link: CollectorLink | None, placement: Placement) -> in
     returncode = process.wait()
     if link:
         link.send(ending(returncode))
-    relay.close()
+    relay.close(returncode)
     if link:
         link.wait_until_done(print_notice)
         write_error(link.closing_text())

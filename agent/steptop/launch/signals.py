@@ -12,7 +12,10 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from steptop.launch.shells import JobSignals
 
 RELAYED = (
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
@@ -55,9 +58,13 @@ class SignalForwarder:
     def __init__(self) -> None:
         self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._sentinel: subprocess.Popen[bytes] | None = None
+        self._job: JobSignals | None = None
         handle(RELAYED, self._received.put)
 
     def serve(self, job: subprocess.Popen[bytes]) -> None:
+        from steptop.launch.shells import JobSignals  # now that the job has started
+
+        self._job = JobSignals(job.pid)
         before = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
         try:
             with suppress(OSError):
@@ -68,16 +75,18 @@ class SignalForwarder:
                     stderr=subprocess.DEVNULL,
                     bufsize=0,
                 )
-            threading.Thread(target=self._relay, args=(job,), daemon=True).start()
+            threading.Thread(target=self._relay, args=(job, self._job), daemon=True).start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
-    def close(self) -> None:
+    def close(self, returncode: int) -> None:
+        if self._job:
+            self._job.ended(returncode)
         if self._sentinel:
             self._sentinel.kill()
             self._sentinel.wait()
 
-    def _relay(self, job: subprocess.Popen[bytes]) -> None:
+    def _relay(self, job: subprocess.Popen[bytes], signals: JobSignals) -> None:
         while True:
             numbers = [self._received.get()]
             time.sleep(SETTLE_S)
@@ -86,8 +95,9 @@ class SignalForwarder:
                 numbers.append(self._received.get())
             for number in dict.fromkeys(numbers):
                 with suppress(OSError):
-                    if number not in delivered or os.getpgid(job.pid) != os.getpgrp():
-                        job.send_signal(number)
+                    missed = number not in delivered or os.getpgid(job.pid) != os.getpgrp()
+                    if missed and job.returncode is None:
+                        signals.send(number)
 
     def _pending_in_sentinel(self) -> bytes:
         if self._sentinel and self._sentinel.stdin and self._sentinel.stdout:
