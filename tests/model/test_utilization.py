@@ -78,6 +78,21 @@ def test_a_hidden_wait_in_one_phase_is_not_launch_bound():
         assert host.rules == []
 
 
+@pytest.mark.parametrize("doing", [e.RUNS_CODE, e.IN_HOOK])
+def test_a_line_in_the_model_is_charged_no_more_than_the_device_was_idle(doing):
+    def slow_code(driver):
+        host = launching(gpu(driver))
+        line = e.SampledLine("forward", host.line(7, "y = y[mask]"), 0, doing, 1000)
+        host.send(e.SampledLines(0, 1, [line]))
+        return [found for found in host.findings if found.rule == "slow-code"]
+
+    assert slow_code(0.96) == []
+    (found,) = slow_code(0.75)
+    assert found.lost_s == pytest.approx(0.25 * 59 * 0.16, rel=0.03)
+    assert "waits for the device" not in (found.catch or "")
+    assert "waits for the device" in slow_code(None)[0].catch
+
+
 def test_launch_bound_claims_only_what_was_idle():
     found = launching(gpu(0.4)).only("launch-bound")
     assert found.lost_s == pytest.approx(0.6 * 59 * 0.16, rel=0.01)

@@ -18,6 +18,7 @@ from steptop.diagnosis.rules.line_cures import cure_for, cure_for_function
 from steptop.model import metrics
 from steptop.model.modules import line_times_us
 from steptop.model.state import Line, LoopState
+from steptop.model.utilization import utilization
 from steptop.protocol import phases
 from steptop.protocol.entries import (
     IN_HOOK,
@@ -46,6 +47,10 @@ _LIBRARY_ADVICE = (
     "See what the library does at that line. Its settings, or a callback or an environment that "
     "you gave it, decide how long that takes."
 )
+_MAY_WAIT = (
+    "If it waits for the device, as indexing by a mask does, that time is the device's work and "
+    "cannot be gained. There is no driver's figure to tell; steptop profile can."
+)
 _TRAINS = (".backward(", ".step(", ".zero_grad(")
 
 Lines = dict[int, Line]  # by site
@@ -68,6 +73,7 @@ def slow_code(case: RuleContext) -> Iterator[Finding]:
 
     A line must have been slow more than once, and take at least 1 ms a time. Work that you have
     named with `steptop.phase` is not reported, nor is work that is hidden behind the device's.
+    No line is charged more than the device was idle, by the driver's figure where there is one.
     """
     for loop in case.costed_loops:
         yield from slow_in_loop(case, loop)
@@ -92,7 +98,17 @@ def own_us(line: Line) -> int:
 
 def exposed_us(case: RuleContext, loop: LoopState, host_us: float) -> float:
     """The most that some of the host's time can have cost: nothing while the device had work."""
-    return min(host_us, loop.busy.total_us - loop.busy.likely_us) if case.on_device else host_us
+    if not case.on_device:
+        return host_us
+    busy, used = loop.busy, utilization(loop.busy)
+    measured_us = (used.estimate or 0) * busy.total_us if used and used.is_measured else 0
+    return min(host_us, busy.total_us - max(busy.likely_us, measured_us))
+
+
+def _may_be_waiting(case: RuleContext, loop: LoopState) -> bool:
+    """Whether a line inside the model may only seem slow, as it waits for the device."""
+    used = utilization(loop.busy) if case.on_device else None
+    return used is not None and not used.is_measured
 
 
 def _slow_in_model(case: RuleContext, loop: LoopState, phase: str) -> Iterator[Finding]:
@@ -130,7 +146,8 @@ def _slow_hooks(case: RuleContext, loop: LoopState) -> Iterator[Finding]:
             lost_us=lost_us,
             cause=f"They take {units.duration_us(each_us)} of the mean step, most at "
             f"`{case.code(site)}`.",
-            catch="Hooks that shard, prune or clip are part of training, and must stay.",
+            catch="Hooks that shard, prune or clip are part of training, and must stay."
+            + f" {_MAY_WAIT}" * _may_be_waiting(case, loop),
             evidence={"code": case.code(site), "each_s": seconds(each_us), "count": loop.steps - 1},
         )
 
@@ -227,6 +244,8 @@ def _slow_lines(case: RuleContext, lines: dict[int, Line], loop: LoopState | Non
         advice, catch = _LIBRARY_ADVICE, ""
     cure = cure_for(case.code(site)) or cure_for_function([*map(case.code, lines)])
     advice, catch = cure or (advice, catch)
+    if loop and line.phase in phases.MODEL and _may_be_waiting(case, loop):
+        catch = f"{catch} {_MAY_WAIT}".lstrip()
     return case.finding(
         f"One {what} {when} takes {case.loss(lost_us, loop)}.",
         advice,
