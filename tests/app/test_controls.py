@@ -60,6 +60,7 @@ async def test_a_live_view_winds_back_and_returns(recorded):
         assert re.search(r"REPLAY +00:46", await screen.press("left", "left"))
         assert "Waiting for the first step" in await screen.press("home")
         assert re.search(r"LIVE +00:50", await screen.press("end"))
+        assert re.search(r"LIVE +00:50", await screen.press("home", ">"))  # Terminal.app keeps End
 
 
 @in_event_loop

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -48,6 +49,14 @@ def test_completion_in_bash(recording, typed, offered):
     environment = {**os.environ, "PATH": f"{os.path.dirname(STEPTOP)}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == offered
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
+def test_completion_in_a_zsh_that_has_not_started_its_own(tmp_path):
+    script = f'eval "$({STEPTOP} completion zsh)"; echo $_comps[steptop]'
+    environment = {**os.environ, "ZDOTDIR": str(tmp_path)}
+    done = subprocess.run(["zsh", "-fc", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("_steptop_completion\n", "")
 
 
 def test_piped_output_is_plain_text_even_where_colour_is_forced(recording):

@@ -4,12 +4,15 @@ from contextlib import closing
 import pynvml
 import pytest
 
+from steptop.collector.sensors import Sensors
 from steptop.collector.sensors.base import SensedProcess, SensorError, Targets
 from steptop.collector.sensors.isolated import Isolated
 from steptop.collector.sensors.nvml import Nvml
 from steptop.protocol.entries import DriverReading, RankInfo
 from support.jobs import python_path
 from support.nvidia import Driver, Gpu
+from support.scripted import Host
+from support.waiting import until
 
 PID = 4100
 
@@ -98,6 +101,14 @@ def isolated(tmp_path, monkeypatch, pynvml_source):
     (tmp_path / "pynvml.py").write_text(pynvml_source)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{python_path()}")
     return closing(Isolated(Nvml())), Targets((RankInfo(0, PID, device="cuda:0"),))
+
+
+def test_the_collectors_own_sensors_survive_a_library_that_crashes(tmp_path, monkeypatch):
+    isolated(tmp_path, monkeypatch, FAULTS)
+    host, entries = Host(device="cuda:0"), []
+    host.rank.begin().train(2)
+    with closing(Sensors()) as sensors:
+        until(lambda: entries.extend(sensors.poll(host.job)) or "library crashed" in str(entries))
 
 
 def test_a_library_that_crashes_takes_only_its_own_process(tmp_path, monkeypatch):

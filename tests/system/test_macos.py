@@ -20,6 +20,7 @@ from steptop.model.state import HostState
 from steptop.protocol import control
 from steptop.protocol.counters import STACK_SIGNAL, stack_path
 from steptop.protocol.entries import RankInfo
+from steptop.system import cores
 from steptop.system.registry import LiveRun
 from steptop.tuner.processes import kill_all
 from support.waiting import until
@@ -58,8 +59,8 @@ def test_the_tuner_does_without_the_available_memory(monkeypatch):
 def test_efficiency_cores_are_known_by_name(monkeypatch, second, slow):
     answers = {"hw.perflevel1.name": second, "hw.perflevel1.logicalcpu": bytes([4, 0, 0, 0])}
     monkeypatch.setattr(psutil, "MACOS", True)
-    monkeypatch.setattr(system, "_sysctl", lambda name: answers.get(name, b""))
-    assert system._efficiency_cores.__wrapped__() == slow
+    monkeypatch.setattr(cores, "_sysctl", lambda name: answers.get(name, b""))
+    assert cores.efficiency_cores.__wrapped__() == slow
 
 
 def test_a_script_whose_command_line_cannot_be_read_is_ended_all_the_same(monkeypatch):
@@ -130,3 +131,15 @@ def test_all_of_a_long_runs_files_are_kept_fresh(tmp_path, monkeypatch):
     own.renew()
     own.close()
     assert min(old.stat().st_atime, old.stat().st_mtime) > time.time() - 3600
+
+
+def test_a_decoder_is_known_where_sysconfig_gives_a_link_to_the_standard_library():
+    source = """if True:
+        import json, sysconfig
+        linked = {**sysconfig.get_paths(), "stdlib": "/opt/homebrew/opt/python/lib"}
+        sysconfig.get_paths = lambda *args, **kwargs: linked
+        from steptop.tracer import data_parts
+        code = data_parts._described(json.loads.__code__)
+        print(code.kind, data_parts._library(code))
+    """
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "decoding json\n"

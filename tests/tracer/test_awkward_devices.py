@@ -12,7 +12,8 @@ from torch.distributed.fsdp import _runtime_utils as fsdp
 from torch.utils.data import DataLoader
 
 from steptop.protocol.entries import READBACK
-from steptop.tracer import sampler, stacks
+from steptop.replay import load_state
+from steptop.tracer import commands, sampler, stacks
 from steptop.tracer.core import tracer
 from steptop.tracer.sites import Sites
 from support.accelerators import Cuda, on_autograd_thread
@@ -45,6 +46,20 @@ def test_calls_on_a_side_stream_leave_the_costs_whole(tmp_path, cuda):
     loop = job.loop("train")
     for phase, work_s in (("forward", 0.03), ("backward", 0.04), ("other", 0)):
         assert cost(loop, phase) == pytest.approx(15 * work_s, abs=0.05 + cuda.idle_s), phase
+
+
+def test_work_on_a_side_stream_costs_only_the_wait_for_it(tmp_path, cuda):
+    model, side, wait = cuda.model(0.03, 0.01), torch.cuda.Stream(), torch.nn.Identity()
+    wait.register_forward_hook(lambda *_: cuda.stream.wait_stream(side))
+    with watching(tmp_path) as job:
+        for x in batches(15):
+            with torch.cuda.stream(side):
+                cuda.launch(0.05)
+            wait(model(x)).backward()
+            cuda.drain()
+    loop = job.loop("train")
+    for phase, work_s in (("forward", 0.05), ("backward", 0.01), ("other", 0)):
+        assert cost(loop, phase) == pytest.approx(15 * work_s, abs=0.05 + 2 * cuda.idle_s), phase
 
 
 def test_a_replayed_graph_is_the_step_and_its_copy_only_waits(tmp_path, cuda):
@@ -153,6 +168,7 @@ def test_rocm_gives_its_utilization_through_torch(tmp_path, cuda, monkeypatch):
     assert used["source"] == "driver" and "CUDA_LAUNCH_BLOCKING" in str(job.report["notices"])
     assert used["estimate"] == pytest.approx(truth, abs=0.05 + (1 - truth))
     assert truth < 0.8 or job.warnings == []
+    assert load_state(job.recording).ranks[0].info.rocm  # so NVML is not asked
 
 
 def test_a_backward_within_another_does_not_make_autograds_thread_the_owner(tmp_path, cuda):
@@ -167,16 +183,16 @@ def test_a_backward_within_another_does_not_make_autograds_thread_the_owner(tmp_
 def test_a_debugger_in_a_backward_hook_is_idle_time(tmp_path, cuda):
     pause = {"time": time}
     exec(compile("def interaction(): time.sleep(1.5)", "/lib/pdb.py", "exec"), pause)
-    seen = []
 
     def hook():
-        positions = stacks.with_hooks(stacks.read(tracer.training_thread))
-        seen.extend(code.co_name for code, _, _ in positions)
+        commands.note_stack()
         pause["interaction"]()
 
     with watching(tmp_path) as job:
         cuda.model(0, 0, in_backward=hook)(None).backward()
-    assert seen.index("hook") < seen.index("_engine_run_backward")
+    state = load_state(job.recording)
+    seen = [state.sites[site].function for site in state.ranks[0].stacks[-1].sites]
+    assert {"hook", "_engine_run_backward"} <= set(seen)
     assert cost(job.rank, "idle", "host_s") > 1.4
 
 

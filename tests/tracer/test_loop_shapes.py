@@ -285,6 +285,25 @@ def test_a_stream_that_is_batched_anew_after_its_loader(tmp_path, learn, made, u
     assert (job.loop("train")["samples"], job.loop("train")["steps_inferred"]) == (32, True)
 
 
+def test_a_stream_that_is_shuffled_through_a_buffer_after_its_loader(tmp_path, learn):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(80, 4).split(4))
+
+    def buffered(loader):
+        held = []
+        for batch in loader:
+            held.append(batch)
+            if len(held) > 5:
+                yield held.pop(2)
+        yield from held
+
+    with watching(tmp_path) as job:
+        for x in buffered(DataLoader(Stream(), None)):
+            learn(x)
+    assert shape(job) == [("train", 20, 20)] and job.loop("train")["samples"] == 80
+
+
 def test_one_batch_trained_on_again_and_again(tmp_path, learn):
     with watching(tmp_path) as job:
         x = next(iter(batches(3)))

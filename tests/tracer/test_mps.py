@@ -91,8 +91,15 @@ def test_a_librarys_thread_that_runs_a_model_is_in_the_way(tmp_path, mps):
     assert mps.forbidden == []
 
 
-def test_without_the_gil_no_other_threads_frames_are_read(monkeypatch):
+def test_without_the_gil_no_other_threads_frames_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "_is_gil_enabled", lambda: False, raising=False)
+    read = []
+    monkeypatch.setattr(stacks, "_position", read.append)
+    with watching(tmp_path) as job:
+        time.sleep(0.3)  # set-up has a sampler of its own
+        for _ in DataLoader(range(3)):
+            time.sleep(0.1)
+    assert read == [] and job.rank["loops"][0]["steps"] == 3
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(stacks.read, threading.get_ident()).result() == []
         assert guard.rival_thread()

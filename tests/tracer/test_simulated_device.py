@@ -75,6 +75,26 @@ def test_work_that_a_loader_launches_is_the_loaders(tmp_path, events):
     assert cost(loop, "other") < 0.25 * busy_s + truth["idle_s"]
 
 
+def test_a_dataset_on_the_device_is_not_advised_workers(tmp_path):
+    source = """
+        import time, simdevice, torch
+        model = torch.nn.Linear(64, 64).to("sim")
+
+        class OnDevice:
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                time.sleep(0.1)
+                return torch.ones(64).to("sim")
+
+        for x in torch.utils.data.DataLoader(OnDevice()):
+            model(x).sum().backward()
+    """
+    found = run_job(tmp_path, source).finding("input-bound")
+    assert "on sim:0 already" in found["advice"] and "num_workers=" not in json.dumps(found)
+
+
 COPIES = """
     import os, simdevice, sys, torch
 

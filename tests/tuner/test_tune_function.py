@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -299,3 +301,19 @@ def test_a_timer_that_rings_while_the_watchdog_reads_a_file_is_not_lost():
         assert signal.getsignal(signal.SIGALRM) is ring
     finally:
         signal.signal(signal.SIGALRM, before)
+
+
+def test_a_notebooks_dataset_is_named_where_spawned_workers_could_not_import_it():
+    cell = """if True:
+        import steptop, torch
+        torch.multiprocessing.set_start_method("spawn")
+        class Photos(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                return torch.ones(2)
+        some = torch.utils.data.Subset(Photos(), range(8))
+        steptop.tune(torch.utils.data.DataLoader(some), workers=[0, 1])
+    """
+    done = subprocess.run([sys.executable, "-c", cell], capture_output=True, text=True, check=True)
+    words = " ".join(done.stdout.split())
+    assert "Photos is not defined in a module" in words and "No workers were tried" in words
+    assert "Traceback" not in done.stderr and "crashed" not in words

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
-import sysconfig
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from types import CodeType
@@ -20,7 +20,7 @@ _LOADER = re.compile(
 )
 _OURS = re.compile(r"/steptop/(tracer|system)/")
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
-_STDLIB = sysconfig.get_paths()["stdlib"]
+_STDLIB = os.path.dirname(linecache.__file__)  # sysconfig gives a link to it on Homebrew
 _CLASS = re.compile(r"\s*class\s+(\w+)")
 
 _DECODERS = re.compile(

@@ -219,8 +219,6 @@ def others_run_users_code(sites: Sites, but: int = 0) -> bool:
 
 
 def _sampling(thread: int) -> tuple[threads.Call, threads.Call]:
-    # Without the GIL, a running thread's frames cannot be read safely.
-    thread = thread if getattr(sys, "_is_gil_enabled", lambda: True)() else 0
     return threads.call(perf_counter_ns), stacks.reading(thread)
 
 

@@ -21,6 +21,8 @@ _position = attrgetter("f_code", "f_lasti", "f_lineno")
 
 def reading(thread: int) -> threads.Call:
     """A call that gives the thread's positions, innermost first."""
+    if not are_readable() and thread != threading.get_ident():
+        return threads.call(list)
     innermost = map(dict.get, threads.call(sys._current_frames), [thread])
     frames = accumulate(chain(innermost, repeat("f_back")), getattr)  # type: ignore[arg-type]
     return map(list, map(map, [_position], map(takewhile, [bool], [frames])))
@@ -32,8 +34,6 @@ def are_readable() -> bool:
 
 
 def read(thread: int) -> list[Position]:
-    if not are_readable() and thread != threading.get_ident():
-        return []
     # Python 3.11 may collect in _current_frames while it holds its list of threads, and deadlock.
     with threads.no_collections():
         positions: list[Position] = next(reading(thread))

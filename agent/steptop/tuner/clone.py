@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from steptop.tracer.probes.passes import start_method
 from steptop.tuner.dataset_changes import may_change
 from steptop.tuner.results import TrialSettings
+from steptop.tuner.start_methods import out_of_reach
 from steptop.tuner.worker import Instrument
 
 _DEEPEST = 6
@@ -66,6 +67,10 @@ class LoaderSpec:
 
     def may_change(self) -> bool:
         return may_change(self._loader)
+
+    def out_of_reach(self) -> str | None:
+        loader = self._loader
+        return out_of_reach(loader.dataset, loader.collate_fn, loader.worker_init_fn)
 
     def length(self, batch_size: int | None) -> int | None:
         """Batches in a pass."""

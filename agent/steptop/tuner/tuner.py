@@ -12,8 +12,10 @@ from dataclasses import replace
 import psutil
 from msgspec import structs
 
+from steptop.diagnosis.predict.fit import in_full_cores
 from steptop.protocol.masking import mask
 from steptop.system.cgroup import Cgroup
+from steptop.system.cores import efficiency_cores
 from steptop.tuner import TuningError
 from steptop.tuner.clone import LoaderSpec
 from steptop.tuner.results import (
@@ -43,6 +45,7 @@ UNGUARDED = (
     'The script has no `if __name__ == "__main__":` around its loop, so each worker started by '
     "{method} would run all of it again."
 )
+OUT_OF_REACH = "{name} is not defined in a module that a worker started by {method} could import."
 REPEATS = (
     "The dataset was not seen to split itself among workers, and unless it does, each worker "
     "repeats all of it. Split it by torch.utils.data.get_worker_info(), and tune again."
@@ -75,11 +78,11 @@ class Tuner:
         if original.length(own.batch_size) == 0:
             raise TuningError("the loader is empty")
         self._methods = start_methods(original.start_method)
-        if original.start_method != "fork" and not reimport_is_safe:
-            reason = UNGUARDED.format(method=original.start_method)
+        if obstacle := _obstacle_to_workers(original, reimport_is_safe):
+            reason, cure = obstacle
             if own.num_workers:
                 raise TuningError(reason)
-            emit(TunerNote(f"{reason} No workers were tried: add that line, and tune again."))
+            emit(TunerNote(f"{reason} No workers were tried: {cure}, and tune again."))
             request = structs.replace(request, workers=(0,))
         self._dataset_may_change = original.may_change()
         self._original = original
@@ -135,7 +138,9 @@ class Tuner:
                 settings, SyntheticStep(demand, pinned_more * (demand.pinning_saves_s or 0))
             )
 
-        machine = Machine(self._cores, free_bytes(), self._methods)
+        machine = Machine(
+            in_full_cores(self._cores, efficiency_cores()), free_bytes(), self._methods
+        )
         Search(start, demand, self._request, machine, measure, self._report).run()
 
     def _report(self, trial: Trial) -> None:
@@ -164,6 +169,17 @@ class Tuner:
         if any(frame.f_code is handler for frame, _ in traceback.walk_tb(error.__traceback__)):
             raise error
         return describe(error)
+
+
+def _obstacle_to_workers(original: LoaderSpec, reimport_is_safe: bool) -> tuple[str, str] | None:
+    """Why none can be started, and the cure."""
+    if (method := original.start_method) == "fork":
+        return None
+    if not reimport_is_safe:
+        return UNGUARDED.format(method=method), "add that line"
+    if name := original.out_of_reach():
+        return OUT_OF_REACH.format(name=name, method=method), "move it to a file, import it"
+    return None
 
 
 def describe(error: BaseException) -> str:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import time
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 import psutil
@@ -18,6 +16,7 @@ from steptop.collector.sensors.memory import KillCount, MemorySurvey
 from steptop.collector.sensors.processes import ProcessSample, sample
 from steptop.protocol.entries import Entry, ProcessReading, SystemReading
 from steptop.system.cgroup import Cgroup, Quota
+from steptop.system.cores import efficiency_cores
 from steptop.system.memory import machine_memory
 
 SHARED_MEMORY = "/dev/shm"
@@ -82,7 +81,7 @@ class SystemSensor(Sensor):
             shm_limit=shm_limit,
             read_per_s=rate(_gain(before, samples, lambda usage: usage.read_bytes)),
             oom_kills=self.kills.read(),
-            efficiency_cores=_efficiency_cores(),
+            efficiency_cores=efficiency_cores(),
         )
         self._read_at, self._machine_busy_s = now, busy_s
         self._samples, self._readings = samples, readings
@@ -203,23 +202,6 @@ def _memory_room(cgroup: Cgroup) -> tuple[int, int | None]:
     total, available = machine_memory()
     limit, left = cgroup.memory() or (total, total)
     return min(limit, total), None if available is None else min(left, available)
-
-
-@cache
-def _efficiency_cores() -> int | None:
-    """Apple's chips have up to three levels of cores, and not always a slow one."""
-    if not psutil.MACOS:
-        return None
-    levels = [f"hw.perflevel{level}" for level in range(3)]
-    slow = (level for level in levels if _sysctl(f"{level}.name").startswith(b"Efficiency"))
-    return sum(int.from_bytes(_sysctl(f"{level}.logicalcpu"), "little") for level in slow)
-
-
-def _sysctl(name: str) -> bytes:
-    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
-    ask = ctypes.CDLL(None).sysctlbyname
-    failed = ask(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return b"" if failed else value.raw[: size.value]
 
 
 def _shared_memory() -> tuple[int | None, int | None]:

@@ -16,6 +16,10 @@ FRESH_INTERPRETER_S = 1.5  # a guess at one worker's imports, where it is not fo
 EFFICIENCY_CORE = 1 / 3  # a guess at what one of Apple's slow cores is worth
 
 
+def in_full_cores(cores: float, efficiency_cores: int | None) -> float:
+    return cores - (efficiency_cores or 0) * (1 - EFFICIENCY_CORE)
+
+
 def starts_afresh(host: HostState, rank: RankState, loader: Loader) -> bool:
     """Whether its workers import the script anew, or would if it had any.
 
@@ -82,8 +86,8 @@ def observe(host: HostState, rank: RankState, loop: LoopState) -> Pipeline | Non
         computing_s = 0.0  # the step waits for other programs, and will go on doing so
     if crowded_out(load, cores):
         cores = load.job / load.readings
-    elif host.system and host.system.efficiency_cores:
-        cores -= host.system.efficiency_cores * (1 - EFFICIENCY_CORE)
+    elif host.system:
+        cores = in_full_cores(cores, host.system.efficiency_cores)
     pipeline = Pipeline(
         fetch_s=max(fetch_cpu_s, fetch_s - fetch_cpu_s * queueing),
         fetch_cpu_s=fetch_cpu_s,
