@@ -103,20 +103,16 @@ def isolated(tmp_path, monkeypatch, pynvml_source):
     return closing(Isolated(Nvml())), Targets((RankInfo(0, PID, device="cuda:0"),))
 
 
-def test_the_collectors_own_sensors_survive_a_library_that_crashes(tmp_path, monkeypatch):
-    isolated(tmp_path, monkeypatch, FAULTS)
-    host, entries = Host(device="cuda:0"), []
-    host.rank.begin().train(2)
-    with closing(Sensors()) as sensors:
-        until(lambda: entries.extend(sensors.poll(host.job)) or "library crashed" in str(entries))
-
-
 def test_a_library_that_crashes_takes_only_its_own_process(tmp_path, monkeypatch):
     opened, targets = isolated(tmp_path, monkeypatch, FAULTS)
     with opened as sensor:
         for _ in range(2):
             with pytest.raises(SensorError, match=r"library crashed .Segmentation fault"):
                 sensor.read(targets)
+    host, entries = Host(device="cuda:0"), []
+    host.rank.begin().train(2)
+    with closing(Sensors()) as sensors:  # the collector's own set
+        until(lambda: entries.extend(sensors.poll(host.job)) or "library crashed" in str(entries))
 
 
 def test_readings_and_reasons_come_through_from_that_process(tmp_path, monkeypatch):

@@ -58,6 +58,16 @@ def test_a_collection_inside_a_fetch(workers):
     assert uneven(workers=workers, gc=20).rules == ["slow-sample"]
 
 
+def test_collections_count_in_batches_that_were_too_many_to_list():
+    host = Host()
+    host.rank.begin(num_workers=1)
+    for _ in range(30):
+        host.rank.train(9, fetch=5)
+        host.rank.train(1, data=300)
+        host.send(e.Fetched(0, host.rank.pass_id, 0, 1, 300_000, 300_000, 0, [], 290_000))
+    assert host.rules == ["gc-pauses"]
+
+
 class Collecting(list):
     def __getitem__(self, index):
         if index % 8 == 7:

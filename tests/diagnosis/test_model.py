@@ -4,6 +4,7 @@ import pytest
 
 from steptop.diagnosis.rules.line_cures import cure_for, cure_for_function
 from steptop.model.job import Job
+from steptop.model.modules import module_costs
 from steptop.protocol import entries as e
 from steptop.reports.text import markdown, summary
 from steptop_tui.figures.scope import Choice, choose
@@ -52,6 +53,16 @@ def sampled(doing, share=0.9, phase="forward"):
 )
 def test_a_line_in_the_model_is_slow_code_unless_it_is_a_layers_arithmetic(doing, share, rules):
     assert trained(tree(), sampled(doing, share)).rules == rules
+
+
+def test_a_forward_method_that_is_called_directly_is_not_charged_to_the_modules_in_it():
+    host = Host()
+    direct = host.rank.span("forward", 90)
+    direct.call = e.IN_FORWARD
+    host.rank.begin().train(200, direct)
+    host.send(tree())
+    rank = host.job.ranks[0]
+    assert module_costs(rank, rank.loops[1])[0].forward_us == pytest.approx(10_000)
 
 
 def test_a_slow_hook_in_backward():

@@ -120,7 +120,7 @@ class Rank:
             worker = (
                 self.batch % self.loader.num_workers if self.loader.num_workers else e.IN_PROCESS
             )
-            made = [e.Fetched(self.number, self.pass_id, worker, 1, *times, listed)]
+            made = [e.Fetched(self.number, self.pass_id, worker, 1, *times, listed, us(gc))]
         self.steps, self.batch = self.steps + 1, self.batch + 1
         spans = [*(self.span(phase, cost) for phase, cost in costs.items()), *spans]
         self.book(spans, *made, loop=self.loop, pass_id=self.pass_id, step=True, samples=samples)

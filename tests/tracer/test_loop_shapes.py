@@ -304,6 +304,68 @@ def test_a_stream_that_is_shuffled_through_a_buffer_after_its_loader(tmp_path, l
     assert shape(job) == [("train", 20, 20)] and job.loop("train")["samples"] == 80
 
 
+@pytest.mark.parametrize(("shape_of_one", "ahead"), [((4,), 0), ((4,), 7), ((3, 4), 0)])
+def test_a_stream_of_single_samples_that_is_batched_after_its_loader(
+    tmp_path, learn, shape_of_one, ahead
+):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((torch.ones(shape_of_one), 1) for _ in range(40))
+
+    with watching(tmp_path) as job:
+        for _ in range(2):
+            items = (x for x, _ in DataLoader(Stream(), None))
+            held = list(itertools.islice(items, ahead))
+            while held := held + list(itertools.islice(items, 5)):
+                batch, held = torch.stack(held[:5]), held[5:]
+                learn(batch.reshape(5, -1)[:, :4])
+    assert shape(job) == [("train", 16, 16)] and job.loop("train")["samples"] == 80
+
+
+@pytest.mark.parametrize(("collate", "samples"), [(torch.cat, 10), (Graphs, 12)])
+def test_samples_are_marked_where_a_streams_batches_hide_their_size(
+    tmp_path, learn, collate, samples
+):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(10, 1, 4))
+
+    with watching(tmp_path) as job:
+        for batch in DataLoader(Stream(), 4, collate_fn=collate):
+            learn(getattr(batch, "x", batch))
+    loop = job.loop("train")
+    assert (loop["samples"], loop["samples_inferred"]) == (samples, samples != 10)
+
+
+def test_training_and_evaluation_from_one_endless_iterator(tmp_path, model, learn):
+    def endless(loader):
+        while True:
+            yield from loader
+
+    with watching(tmp_path) as job:
+        feed = endless(batches(20))
+        for step in range(1, 101):
+            learn(next(feed))
+            with torch.no_grad():
+                for _ in range(10 * (step % 20 == 0)):
+                    model(next(feed))
+    assert shape(job) == [("train", 100, 100), ("eval", 50, 0)]
+
+
+def test_closures_without_a_loader(tmp_path, model):
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=5)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(torch.ones(4)).square().sum()).backward()
+        return loss
+
+    with watching(tmp_path) as job:
+        for _ in range(4):
+            optimizer.step(closure)
+    assert shape(job) == [("train", 4, 4)]
+
+
 def test_one_batch_trained_on_again_and_again(tmp_path, learn):
     with watching(tmp_path) as job:
         x = next(iter(batches(3)))

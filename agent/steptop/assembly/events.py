@@ -73,6 +73,8 @@ class EventTranslator:
                 self.course.add_values(note)
             case messages.IndicesNote() if note.pass_id in passes:
                 self.course.add_indices(replace(note, pass_id=passes[note.pass_id]))
+            case messages.SingleSamples() if note.pass_id in passes:
+                self._steps.passes[note.pass_id].loop.single_samples = True
             case e.Count() | e.Saved():
                 self.course.add_note(replace(note, rank=rank, at_us=note.at_us - self._origin_us))
             case e.Overhead():

@@ -64,6 +64,11 @@ class IdRegistry:
             loop.info = replace(loop.info, inferred=True)
             self._emit(loop.info)
 
+    def mark_sizes_assumed(self, loop: OpenLoop) -> None:
+        if not loop.info.sizes_assumed:
+            loop.info = replace(loop.info, sizes_assumed=True)
+            self._emit(loop.info)
+
     def begin_pass(self, loop: OpenLoop, began: PassBegan) -> OpenPass:
         """Gives ``began`` its ids. One that has an id is a pass that moves to this loop."""
         began = replace(began, id=began.id or next(self._pass_ids), loop=loop.info.id)

@@ -12,13 +12,14 @@ from steptop.protocol.entries import (
     AWAITS,
     COLLECTIVE,
     COPY,
+    IN_FORWARD,
     PLAIN,
     QUEUED,
     READBACK,
     WAITING,
     Span,
 )
-from steptop.protocol.messages import IN_FORWARD, MAYBE_READBACK, PAUSED, TAKING
+from steptop.protocol.messages import MAYBE_READBACK, PAUSED, TAKING
 
 Sample = tuple[int, int, int]  # time, site, call
 Seen = tuple[int, int]  # site, call
@@ -168,7 +169,7 @@ class LineAttribution:
             if call in (COPY, QUEUED):
                 phase = phases.TRANSFER
             elif call == IN_FORWARD:
-                return Span(phases.FORWARD, host_us, host_us)
+                return Span(phases.FORWARD, host_us, host_us, 0, call)
             elif call == TAKING and self.prefetched:
                 return Span(phases.DATA, host_us, host_us, self.prefetched)
         elif phase in phases.LOADER:  # the user's own phase of that name: a ref would be a pass

@@ -21,6 +21,7 @@ class OpenLoop:
     learns: bool | None = None  # its steps use gradients; None until one has shown it
     trains: bool = False  # a step had a backward or an update
     explicit: bool = False  # the script ends its steps itself
+    single_samples: bool = False  # its loader gives those, whatever their first dimension
     twin: OpenLoop | None = None  # evaluation on the loader that this trains on, or the reverse
     latest: OpenLoop | None = None  # of this line's loops, where it has served several models
 
@@ -38,6 +39,7 @@ class OpenPass:
     waiting: deque[int] = field(default_factory=lambda: deque(maxlen=MAX_WAITING))  # their sizes
     depth: int = 0  # how many it had fetched before its first model call
     batch_first: bool = True
+    assumes_sizes: bool = False  # a batch did not show its own
     threaded: bool = False  # another thread reads it
     ended: bool = False
     exhausted: bool = False
@@ -72,7 +74,7 @@ class OpenPass:
         if size and not self.batches:
             self.batch_first = leading == size or self.length == 1
         if size and not (self.batch_first and 0 < leading <= size):
-            leading = size
+            leading, self.assumes_sizes = size, True
         self.batches += 1
         self.samples += leading
         self.waiting.append(leading)
@@ -82,7 +84,10 @@ class OpenPass:
         if kept := self.replays:
             before, after = (kept.samples * n // kept.batches for n in (self.steps, self.steps + 1))
             return after - before
-        return self.waiting.popleft() if self.waiting else 0
+        if not self.waiting:
+            return 0
+        size = self.waiting.popleft()
+        return 1 if self.loop.single_samples else size
 
 
 _NO_LOADER = Loader()

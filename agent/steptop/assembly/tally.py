@@ -79,6 +79,8 @@ class Tally:
             self._ids.mark_inferred(loop)
         if loop.steps and step.has_model and not (loop.has_model or loop.explicit):
             self._ids.mark_inferred(loop)  # the batches counted so far may have been read ahead
+        if source.assumes_sizes and not loop.explicit:
+            self._ids.mark_sizes_assumed(loop)
         self.cut(step.start)
         source.steps += 1
         loop.steps += 1

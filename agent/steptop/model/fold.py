@@ -108,6 +108,7 @@ def _apply_to_rank(host: HostState, rank: RankState, entry: e.Entry) -> None:
         case e.LoopInfo():
             loop = rank.loops.setdefault(entry.id, LoopState(entry.id, entry.site, entry.dataset))
             loop.inferred, loop.others = entry.inferred, entry.others
+            loop.samples_inferred = entry.inferred or entry.sizes_assumed
         case e.PassBegan():
             _begin_pass(host, rank, entry)
         case e.PassEnded() if entry.id in rank.passes:
@@ -223,10 +224,10 @@ def _add_fetches(host: HostState, rank: RankState, entry: e.Fetched) -> None:
     worker.wall_us += entry.wall_us
     worker.cpu_us += entry.cpu_us
     worker.collate_us += entry.collate_us
+    worker.gc_us += entry.gc_us
     worker.recent = (worker.recent + entry.listed)[-KEPT_FETCHES:]
     for fetch in entry.listed:
         worker.durations.add(fetch.wall_us)
-        worker.gc_us += fetch.gc_us
         if fetch.slowest_index is not None:
             sample = loop.slow_samples.setdefault(fetch.slowest_index, SlowSample())
             sample.count += 1

@@ -32,6 +32,7 @@ class Inside(Struct):
     looks: int = 0
     forward_us: int = 0
     backward_us: int = 0
+    direct_us: int = 0  # after the first step, in ``forward`` methods but in no call of a module
     modules: dict[str, ModuleTotals] = {}  # by ``module_key``, in the order of their first calls
     synchronized: bool = False
     optimized: int = 0

@@ -47,7 +47,8 @@ def module_costs(rank: RankState, loop: LoopState) -> list[ModuleCost]:
     inside, step_us = loop.inside, metrics.step_costs_us(loop)
     if not inside.forward_us or not metrics.costs_known(rank, loop):
         return []
-    forward = step_us.get(phases.FORWARD, 0) / inside.forward_us
+    direct_us = inside.direct_us / max(loop.steps - 1, 1)
+    forward = max(step_us.get(phases.FORWARD, 0) - direct_us, 0) / inside.forward_us
     backward = step_us.get(phases.BACKWARD, 0) / inside.backward_us if inside.backward_us else 0
 
     def cost(key: str, totals: ModuleTotals) -> ModuleCost:

@@ -146,7 +146,7 @@ class WorkerTotals(Struct):
     retired: int = 0  # holds its place in released keyframes
     durations: Histogram = field(default_factory=Histogram)
     recent: list[entries.Fetch] = []
-    gc_us: int = 0  # within the durations
+    gc_us: int = 0  # within ``wall_us``
 
 
 class SlowSample(Struct, array_like=True, gc=False):
@@ -190,6 +190,7 @@ class LoopState(Struct):
     fed_us: int = 0  # how long the loop that it feeds has waited for it
     load: Load = field(default_factory=Load)
     inferred: bool = False  # its steps come from model calls, so their count is an estimate
+    samples_inferred: bool = False
     others: bool = False  # it stands for all loops beyond the limit
     # Between two steps of one pass, but outside this loop: evaluation, checkpoint, other.
     interrupted_us: dict[str, int] = {}

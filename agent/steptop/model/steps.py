@@ -7,7 +7,15 @@ from steptop.model.busy import add_busy, busy_in, likely_busy_us, total_busy
 from steptop.model.numbering import number_step
 from steptop.model.state import Bucket, Busy, Line, LoopState, RankState, SlowStep, Times, end_us
 from steptop.protocol import phases
-from steptop.protocol.entries import ESTIMATED, HOST_ONLY, READBACK, TRACED, Span, Stretch
+from steptop.protocol.entries import (
+    ESTIMATED,
+    HOST_ONLY,
+    IN_FORWARD,
+    READBACK,
+    TRACED,
+    Span,
+    Stretch,
+)
 
 KEPT_STRETCHES = 160
 KEPT_BUCKETS = 120
@@ -258,7 +266,9 @@ def _add_to_history(loop: LoopState, stretch: Stretch, busy: Busy | None) -> Non
     for span in stretch.spans:
         if span.phase not in phases.NOT_STEP_TIME:
             costs[span.phase] = costs.get(span.phase, 0) + span.cost_us
-            if span.ref and span.phase == phases.OTHER:
+            if span.call == IN_FORWARD:
+                loop.inside.direct_us += span.cost_us
+            elif span.ref and span.phase == phases.OTHER:
                 lines[span.ref] = lines.get(span.ref, 0) + span.cost_us
     if bucket.steps == loop.bucket_steps:
         _keep_top_lines(bucket)

@@ -82,6 +82,7 @@ class LoopInfo(Packed, tag=4):
     dataset: str | None = None  # its class; None for a loop without a DataLoader
     inferred: bool = False  # its steps come from model calls, not from batches or the script
     others: bool = False  # it stands for all loops beyond the limit
+    sizes_assumed: bool = False  # its batches do not show their size, so the loader's is taken
 
 
 class Loader(Packed):
@@ -133,6 +134,7 @@ AWAITS: Final = 5  # the part of a model phase spent waiting in its read-backs
 IMPORTING: Final = 9
 COLLECTIVE: Final = 12  # inside a call of torch.distributed
 GRADIENTS: Final = 13  # the end of a backward pass, where DDP or FSDP waits for its exchange
+IN_FORWARD: Final = 17  # a forward method that was called directly
 
 
 class Span(Packed):
@@ -215,6 +217,7 @@ class Fetched(Packed, tag=10):
     cpu_us: int
     collate_us: int
     listed: list[Fetch] = []
+    gc_us: int = 0  # within ``wall_us``
 
 
 WorkerActivity = Literal["starting", "fetching", "collating", "idle", "exited"]

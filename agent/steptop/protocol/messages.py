@@ -17,7 +17,6 @@ MAX_MARKS: Final = 100_000  # integers in one message
 
 # What a sample caught the training thread doing, beyond the calls of entries.Span.
 MAYBE_READBACK: Final = 16  # float(), print() and the like, which wait only if given a tensor
-IN_FORWARD: Final = 17  # a forward method that was called directly
 PAUSED: Final = 18  # in a debugger, or at a prompt
 TAKING: Final = 19  # waiting on a queue
 
@@ -112,6 +111,12 @@ class IndicesNote(Packed, tag=165):
     batches: list[list[int] | None]
 
 
+class SingleSamples(Packed, tag=166):
+    """What a stream without a batch size gives are samples, which are batched after its loader."""
+
+    pass_id: int
+
+
 # As the agent sends them, these carry its own ids and clock (in microseconds), and no rank.
 RankEntry = (
     entries.WorkersJoined | entries.WorkerDied | entries.GcPauses | entries.Compilation
@@ -127,7 +132,7 @@ Note = (
     | ValuesNote | IndicesNote | entries.Failed | entries.Count | entries.Saved | entries.Overhead
     | CopyTime | entries.Profiling
     | RankEntry
-    | Launches
+    | Launches | SingleSamples
 )  # fmt: skip
 # What a worker writes to its file of counters, with its own ids for sites.
 WorkerEntry = (

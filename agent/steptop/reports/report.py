@@ -176,6 +176,7 @@ def _loop(host: HostState, rank: RankState, loop: LoopState) -> schema.LoopRepor
         main=loop is metrics.main_loop(rank),
         steps=loop.steps,
         steps_inferred=loop.inferred,
+        samples_inferred=loop.samples_inferred and loop.samples is not None,
         others=loop.others,
         samples=loop.samples,
         optimizer_steps=_optimizer_steps(rank, loop),

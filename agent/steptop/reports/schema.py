@@ -137,6 +137,7 @@ class LoopReport(Struct):
     steps_inferred: bool
     others: bool
     samples: int | None
+    samples_inferred: bool
     optimizer_steps: int | None
     phases: dict[str, PhaseReport]
     passes: list[EpochReport]

@@ -17,8 +17,17 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import NamedTuple
 
-from steptop.protocol.entries import COLLECTIVE, COPY, IMPORTING, PLAIN, QUEUED, READBACK, WAITING
-from steptop.protocol.messages import IN_FORWARD, MAYBE_READBACK, PAUSED, TAKING
+from steptop.protocol.entries import (
+    COLLECTIVE,
+    COPY,
+    IMPORTING,
+    IN_FORWARD,
+    PLAIN,
+    QUEUED,
+    READBACK,
+    WAITING,
+)
+from steptop.protocol.messages import MAYBE_READBACK, PAUSED, TAKING
 from steptop.system import threads
 from steptop.tracer import stacks
 from steptop.tracer.call_classifier import COLLECTS, kind_of_call
@@ -202,7 +211,7 @@ def classify(positions: list[Position], sites: Sites) -> tuple[int, int]:
     for kind in (outermost, *reversed(kinds)):
         if kind in _DECISIVE:
             return site, kind
-    if kinds[0] == COLLECTS:
+    if COLLECTS in kinds:  # also where a library has a callback in it, as JAX does
         return site, COLLECTS
     if in_forward:
         return site, IN_FORWARD

@@ -38,6 +38,7 @@ class StepFigures:
     mean_us: float
     p95_us: float | None
     samples_per_s: float | None
+    samples_inferred: bool
     with_pauses_per_s: float | None  # samples, where the pauses between steps take a large share
     bars: tuple[Bar, ...]
     estimated: bool
@@ -79,6 +80,7 @@ def average_step(rank: RankState, loop: LoopState, whole: bool) -> StepFigures |
         mean_us=total_us / count,
         p95_us=p95_us if count >= latest.LATEST_STEPS else None,
         samples_per_s=metrics.per_second(samples, total_us),
+        samples_inferred=loop.samples_inferred,
         with_pauses_per_s=_with_pauses_per_s(rank, loop),
         bars=tuple(
             Bar(name, t.cost_us / count, t.host_us / count, t.cost_us / max(total_us, 1))

@@ -96,7 +96,7 @@ def step_box(step: StepFigures, ceiling: Ceiling | None, selected: int | None, a
 
 
 def _headline(step: StepFigures, width: int) -> Row:
-    rate = f"{units.number(step.samples_per_s)} samples/s"
+    rate = f"{units.about(units.number(step.samples_per_s), step.samples_inferred)} samples/s"
     if step.samples_per_s is None:
         rate = f"{units.number(1e6 / step.mean_us if step.mean_us else None)} steps/s"
     paused = step.with_pauses_per_s

@@ -96,7 +96,8 @@ class WorkerProcess:
         listed = slow[:MAX_LISTED] + fetches[-MAX_LISTED:]
         if header[counters.PASS_BATCHES] == len(fetches) and listed[0] is not fetches[0]:
             listed.insert(0, fetches[0])  # the first of a pass is known by its place
-        return Fetched(rank, old.pass_id, old.worker, batches, wall_us, cpu_us, collate_us, listed)
+        totals, gc_us = (batches, wall_us, cpu_us, collate_us), sum(f.gc_us for f in fetches)
+        return Fetched(rank, old.pass_id, old.worker, *totals, listed, gc_us)
 
     def read_notes(self, rank: int, ids: IdRegistry, origin_us: int) -> Iterator[Entry]:
         """Those that the header last showed."""

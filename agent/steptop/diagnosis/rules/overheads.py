@@ -90,10 +90,10 @@ def _collecting_us(wait: Wait) -> float:
 
 def _makers_collecting_us(wait: Wait) -> float:
     makers = wait.makers.values()
-    gc_us, wall_us = sum(m.gc_us for m in makers), sum(m.durations.total_us for m in makers)
+    gc_us, wall_us = sum(m.gc_us for m in makers), sum(m.wall_us for m in makers)
     if not gc_us or gc_us < LEAST_OF_A_BATCH * wall_us:
         return 0.0
-    rest_us = (wall_us - gc_us) / sum(maker.durations.count for maker in makers)
+    rest_us = (wall_us - gc_us) / sum(maker.batches for maker in makers)
     lost_us = min(gc_us, wait.lost_us - wait.left_us(rest_us))
     return lost_us if 2 * lost_us >= wait.lost_us else 0.0
 
@@ -105,7 +105,7 @@ def _collecting_line(case: RuleContext, wait: Wait) -> int:
 
 def _workers_collect(case: RuleContext, wait: Wait) -> Finding:
     lost_us, makers = _makers_collecting_us(wait), wait.makers.values()
-    share = sum(m.gc_us for m in makers) / sum(m.durations.total_us for m in makers)
+    share = sum(m.gc_us for m in makers) / sum(m.wall_us for m in makers)
     site = _collecting_line(case, wait)
     return case.finding(
         f"The model waits for garbage collection in the workers: {case.loss(lost_us, wait.loop)}.",

@@ -46,7 +46,9 @@ def heading(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
         spread = f" ({', '.join(longer)})" if longer else ""
         speed.append(f"A step takes {duration(step.mean)}{spread}.")
     if loop.samples_per_s:
-        speed.append(f"{number(loop.samples_per_s)} samples/s overall.")
+        speed.append(
+            f"{about(number(loop.samples_per_s), loop.samples_inferred)} samples/s overall."
+        )
     if speed:
         yield " ".join(speed)
 

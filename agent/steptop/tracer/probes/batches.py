@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import dataloader
 
 from steptop.protocol import marks
-from steptop.protocol.messages import IndicesNote
+from steptop.protocol.messages import IndicesNote, SingleSamples
 from steptop.tracer.core import guarded, tracer
 from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
 
@@ -41,11 +41,11 @@ class HeldBatch(NamedTuple):
 class RecentBatches:
     """The latest batches of one pass."""
 
-    def __init__(self, pass_id: int = 0, size: int | None = None) -> None:
+    def __init__(self, pass_id: int = 0, size: int | None = None, stream: bool = False) -> None:
         # A loss on a device is read many steps after its batch.
         kept = min(max(KEPT_INDICES // (size or UNKNOWN_SIZE), KEPT), MOST_KEPT)
         self.batches: deque[tuple[Shape, list[int] | int]] = deque(maxlen=kept)
-        self.pass_id = pass_id
+        self.pass_id, self.is_unbatched = pass_id, stream and size is None
         _recent.append(self)
         self.count = self._usual_size = 0
         self._usual: tuple[Shape, int] = ((), 0)  # the latest that had no indices
@@ -117,11 +117,21 @@ def usual_shape() -> Shape | None:
     return shape if count > 1 else sorted(earlier)[len(earlier) // 2]
 
 
-def note_input(model: torch.nn.Module, args: tuple[object, ...]) -> None:
+def note_input(model: torch.nn.Module, args: tuple[object, ...], is_first: bool) -> None:
     """Now and then, for the outermost call of a module that has weights."""
     _latest.data_parallel |= issubclass(type(model), torch.nn.parallel.DistributedDataParallel)
     if held := in_hand():
-        _latest.given_whole = bool(held.shape) and first_shape(args) == held.shape
+        given = first_shape(args)
+        _latest.given_whole = bool(held.shape) and given == held.shape
+        if _latest.is_unbatched and _is_made_of(given, held.shape, _latest.count, is_first):
+            tracer.notes.append(SingleSamples(_latest.pass_id))
+
+
+def _is_made_of(batch: Shape, item: Shape, items: int, is_first: bool) -> bool:
+    """Whether it is several such items stacked or, as the model's first, has a row for each."""
+    if not batch or batch == item or not 1 < batch[0] <= items:
+        return False
+    return batch[1:] == item or (is_first and batch[0] == items)
 
 
 def install(patches: Patches) -> None:

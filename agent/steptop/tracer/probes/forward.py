@@ -151,7 +151,7 @@ def _register(module: torch.nn.Module, args: tuple[object, ...], learns: bool) -
     else:
         identity = model_ids.number(module, _modules(module)) << 2 | marks.WEIGHTS
         parts.remember(parts.models, module)
-        batches.note_input(module, args)
+        batches.note_input(module, args, is_first=(id(module), 0) not in _surveyed)
         exchange.saw(module)
         surveys = _is_survey_due(module)
         tensors = list(_parameters(module)) if surveys else [first]

@@ -58,7 +58,7 @@ class IteratorState:
         self._capacity = note.loader.num_workers * (note.loader.prefetch_factor or 0)
         self._left: tuple[int, int] | None = None  # batches consumed and outstanding
         self.reference = weakref.ref(iterator, gone)
-        self.taken = batches.RecentBatches(note.id, note.loader.batch_size)
+        self.taken = batches.RecentBatches(note.id, note.loader.batch_size, note.loader.iterable)
         self.loop = loop
         self.look_at, self.looked_at = 1, 0  # by the count of its batches
         self.dead: set[int] = set()
@@ -125,7 +125,8 @@ class IteratorState:
         if listed:
             wall_us, cpu_us = sum(f.wall_us for f in listed), sum(f.cpu_us for f in listed)
             totals = (len(listed), wall_us, cpu_us, sum(f.collate_us for f in listed))
-            tracer.notes.append(Fetched(0, self.id, IN_PROCESS, *totals, listed))
+            gc_us = sum(f.gc_us for f in listed)
+            tracer.notes.append(Fetched(0, self.id, IN_PROCESS, *totals, listed, gc_us))
 
     def let_go(self) -> None:
         state, self.state = self.state, None

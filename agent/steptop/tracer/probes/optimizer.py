@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from steptop.protocol import marks, values
-from steptop.tracer.core import tolerating, tracer
+from steptop.tracer.core import CALLS_MODEL, guarded, tolerating, tracer
 from steptop.tracer.memory import parts
 from steptop.tracer.probes.dynamo import is_compiling
 from steptop.tracer.probes.loss import step_values
@@ -33,19 +33,19 @@ def install(patches: Patches) -> None:
 def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if is_compiling():
         return
+    if not tracer.training_thread and _closure(args, kwargs) is not None:
+        _claim()  # the first model call comes in its closure
     if get_ident() == tracer.training_thread and not tracer.in_phase:
         if len(args) == 1 and not kwargs and (word := _words.get(id(optimizer))):
             return _stamp((perf_counter_ns(), word)) if tracer.plain_thread else tracer.mark(word)
         if id(optimizer) not in parts.optimizers:
             parts.remember(parts.optimizers, optimizer)
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        closure = _closure(args, kwargs)
         which = id(optimizer) >> 4 & 0xFFFFFFFF
         word = _words[id(optimizer)] = marks.word(marks.OPTIMIZER, which << 1)
         tracer.mark(word | callable(closure) << marks.BITS)
         if closure is not None:
-            _evaluates(optimizer)
-    elif tracer.on and not tracer.training_thread:
-        _evaluates(optimizer)  # the first model call may come in its closure
+            step_values.add((perf_counter_ns(), id(optimizer) * _KINDS + values.CLOSURE, 0.0))
 
 
 def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -64,9 +64,13 @@ def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
         step_values.add((now_ns, kind, rate if type(rate) is float else _as_number(rate)))
 
 
-def _evaluates(optimizer: object) -> None:
-    """Its step begins, with a closure."""
-    step_values.add((perf_counter_ns(), id(optimizer) * _KINDS + values.CLOSURE, 0.0))
+def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    return args[1] if len(args) > 1 else kwargs.get("closure")
+
+
+@guarded
+def _claim() -> None:
+    tracer.claim(CALLS_MODEL)
 
 
 def _as_number(rate: Any) -> float:

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
+from inspect import CO_GENERATOR
 from time import perf_counter_ns
 from types import FunctionType, MethodType
 from typing import Any
@@ -58,6 +59,7 @@ class Passes:
         frame = tracer.sites.users_frame(sys._getframe(1))
         site, by_hand = tracer.sites.of(frame), False
         place: object = site
+        grad_mode: bool | None = torch.is_grad_enabled()
         if frame is not None:
             if site not in self._by_hand:
                 line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
@@ -65,8 +67,10 @@ class Passes:
             by_hand, one_batch = self._by_hand[site]
             if by_hand and not one_batch:  # it is often made again in an `except`
                 place = (frame.f_code.co_filename, frame.f_code.co_name)
+            if place != site or frame.f_code.co_flags & CO_GENERATOR:
+                grad_mode = None  # it starts again for whoever happens to want the next batch
         # Under a framework every loop starts from one line, and two may share their dataset.
-        key = (place, type(dataset).__qualname__, sampler, torch.is_grad_enabled())
+        key = (place, type(dataset).__qualname__, sampler, grad_mode)
         loop, site = self._loop((*key, trials.present()), dataset, site)
         name = type(dataset).__name__
         return PassNote(
