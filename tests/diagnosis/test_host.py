@@ -63,6 +63,14 @@ def test_lines_that_are_not_slow_code():
     assert with_line(0.3, steps=5000, forward=0.3, backward=0.3).rules == []
 
 
+@pytest.mark.parametrize(("ms", "words"), [(15, "7.5 ms of the mean step"), (40, "300 times")])
+def test_calls_are_counted_only_where_samples_would_meet_them_all(ms, words):
+    host = with_line(ms, steps=1)
+    for _ in range(300):
+        host.rank.train(1).train(1, host.rank.span("other", ms, 9))
+    assert words in host.only("slow-code").cause
+
+
 def test_a_line_that_was_slow_once_is_not_slow_code():
     host = with_line(1)
     host.rank.train(1, host.rank.span("other", 5000, 9))

@@ -33,6 +33,7 @@ from steptop.protocol.entries import (
 SHORTEST_LINE_US = 1000  # in a tiny step, some trivial line always has a large share
 SPREAD = 2  # times the threshold, for a helper in which no one line reaches it
 LONG_CALL_US = 100_000  # its busiest line is then sampled in every call
+SAMPLED_US = 20_000  # the time between stack samples
 DOMINANT = 0.9  # of a helper's time: such a line is named alone
 FEWEST_SAMPLED_MS = 500  # of a model phase, for its samples to tell a line's share
 _ADVICE = (
@@ -212,6 +213,10 @@ def _calls(lines: Lines, loop: LoopState | None) -> int:
     return max(counts) if long or not loop else min(loop.steps, sum(counts))
 
 
+def _is_often_missed(line: Line, loop: LoopState) -> bool:
+    return line.count < loop.steps - 1 and line.host_us < SAMPLED_US * line.count
+
+
 def _mostly_collects(loop: LoopState, line: Line) -> bool:
     """Automatic collections that the rest of the loop has no room for lie within this line."""
     elsewhere_us = sum(times.host_us for times in loop.phases.values()) - line.host_us
@@ -235,7 +240,8 @@ def _slow_lines(case: RuleContext, lines: dict[int, Line], loop: LoopState | Non
         when = "in evaluation" if loop.kind == "eval" else "in the step"
     doing = "sleeps or waits" if line.call == WAITING else "runs"
     spent = f"{each} a time, {line.count:,} times"
-    if loop and len(lines) > 1:  # samples do not tell how often a function was called
+    # Samples do not tell how often a function was called, and they miss calls of a short line.
+    if loop and (len(lines) > 1 or _is_often_missed(line, loop)):
         spent = f"{units.duration_us(lost_us / (loop.steps - 1))} of the mean step"
     advice, catch = _ADVICE, BACKGROUND_CATCH
     if line.phase in phases.MODEL:
