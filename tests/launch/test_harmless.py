@@ -111,7 +111,7 @@ def test_short_runs_exit_with_their_own_codes(tmp_path):
 
 def test_each_signal_arrives_once_however_it_is_sent(tmp_path):
     with Running(tmp_path, COUNTING) as job:
-        until(lambda: len(job.started().process.children()) == 2)
+        until(lambda: len(job.started().process.children()) == 2 and "ready" in job.stdout)
         expected = ["ready"]
         for send in (os.kill, os.killpg):
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
@@ -121,6 +121,19 @@ def test_each_signal_arrives_once_however_it_is_sent(tmp_path):
         job.process.send_signal(signal.SIGUSR2)  # relayed after any doubles
         assert job.process.wait(60) == 3
     assert job.stdout.split() == expected
+
+
+def test_a_signal_is_passed_on_while_the_main_thread_runs_no_handler(tmp_path):
+    source = """if True:
+        import signal, subprocess, threading
+        from steptop.launch.signals import SignalForwarder
+        relay = SignalForwarder()
+        job = subprocess.Popen(["sleep", "20"])
+        relay.serve(job)
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGUSR2]).start()  # on that thread
+        print(job.wait())
+    """
+    assert subprocess.check_output([sys.executable, "-c", source]) == b"%d\n" % -signal.SIGUSR2
 
 
 def test_one_ctrl_c_arrives_once(tmp_path):
@@ -162,12 +175,14 @@ def test_the_job_and_its_collector_outlive_a_killed_run(tmp_path):
         (signal.SIGTERM, "PYTHON | cat; touch next"),
         (signal.SIGUSR1, "sh -c 'timeout 600 PYTHON; touch next'; touch next"),
         (signal.SIGTERM, "trap 'kill $!; touch trapped; exit' TERM; PYTHON & wait"),
+        (signal.SIGINT, "trap 'kill -INT $!; touch trapped' INT; PYTHON & wait; wait"),
     ],
-    ids=["interrupt", "pipe", "nested", "trap"],
+    ids=["interrupt", "pipe", "nested", "trap", "interrupt-trap"],
 )
 def test_a_signal_reaches_a_script_behind_a_shell_once(tmp_path, number, line):
-    launcher = ("--", "bash", "-c", line.replace("PYTHON", f"{sys.executable} train.py"))
-    with Running(tmp_path, COUNTING, launcher=launcher) as job:
+    text = line.replace("PYTHON", f"{sys.executable} train.py")
+    write_script(tmp_path, f"#!/bin/bash\n{text}", "train.sh").chmod(0o755)
+    with Running(tmp_path, COUNTING, launcher=("--", "./train.sh")) as job:
         until(lambda: "ready" in job.stdout)
         below = job.process.children(recursive=True)
         (script,) = (one for one in below if one.cmdline() == [sys.executable, "train.py"])
@@ -175,8 +190,8 @@ def test_a_signal_reaches_a_script_behind_a_shell_once(tmp_path, number, line):
         until(lambda: number.name in job.stdout)
         if number != signal.SIGINT:
             job.process.wait(60)
+        until(lambda: "trap" not in line or (tmp_path / "trapped").exists())
         script.send_signal(signal.SIGUSR2)
         until(lambda: is_gone(script) and is_gone(job.process))
     assert job.stdout.split() == ["ready", number.name]
-    assert (tmp_path / "trapped").exists() == ("trap" in line)
     assert number == signal.SIGINT or not (tmp_path / "next").exists()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
-import queue
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ RELAYED = (
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
 )  # fmt: skip
 SETTLE_S = 0.05  # for a sender that goes through the job's processes one by one
+LATEST_S = 2.0  # by which our signal may follow the sentinel's
 
 SENTINEL = """
 import os, signal
@@ -56,10 +58,13 @@ class SignalForwarder:
     """
 
     def __init__(self) -> None:
-        self._received: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._sentinel: subprocess.Popen[bytes] | None = None
         self._job: JobSignals | None = None
-        handle(RELAYED, self._received.put)
+        # Not through the handler, which waits for the main thread: that may be about to block.
+        self._received, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        handle(RELAYED, lambda _number: None)
 
     def serve(self, job: subprocess.Popen[bytes]) -> None:
         from steptop.launch.shells import JobSignals  # now that the job has started
@@ -87,15 +92,15 @@ class SignalForwarder:
             self._sentinel.wait()
 
     def _relay(self, job: subprocess.Popen[bytes], signals: JobSignals) -> None:
+        delivered_s: dict[int, float] = {}  # our own may come a round later
         while True:
-            numbers = [self._received.get()]
+            select.select([self._received], [], [])
             time.sleep(SETTLE_S)
-            delivered = self._pending_in_sentinel()
-            while not self._received.empty():
-                numbers.append(self._received.get())
-            for number in dict.fromkeys(numbers):
+            delivered_s |= dict.fromkeys(self._pending_in_sentinel(), time.monotonic())
+            for number in dict.fromkeys(os.read(self._received, 256)):
+                is_ours_alone = time.monotonic() - delivered_s.pop(number, -math.inf) > LATEST_S
                 with suppress(OSError):
-                    missed = number not in delivered or os.getpgid(job.pid) != os.getpgrp()
+                    missed = is_ours_alone or os.getpgid(job.pid) != os.getpgrp()
                     if missed and job.returncode is None:
                         signals.send(number)
 
