@@ -84,14 +84,16 @@ def test_old_automatic_recordings_make_room(tmp_path):
 
 def test_a_moved_threshold_alerts_once_and_an_ignored_rule_never(tmp_path):
     source = """
-        import time, torch
+        import os, time, torch
         torch.autograd.set_detect_anomaly(True)
         model = torch.nn.Linear(1, 1)
         for step, x in enumerate(torch.utils.data.DataLoader(torch.ones(40, 1))):
             model(x).sum().backward()
-            time.sleep(4.5 * (step == 30))  # stuck
+            for _ in range(2 * (step == 30)):  # in all, less than the default
+                os.path.exists("alerted") or time.sleep(4.5)  # stuck
     """
-    job = run_job(tmp_path, source, launcher=["--threshold", "hang=3", "--ignore", "anomaly-mode"])
+    options = ["--threshold", "hang=3", "--ignore", "anomaly-mode", "--on-alert", "touch alerted"]
+    job = run_job(tmp_path, source, launcher=options)
     (alert,) = [line for line in job.stderr.splitlines() if line.startswith("steptop: [hang] ")]
     assert job.line("stuck") in alert
     assert "anomaly" not in job.stderr and "anomaly-mode" not in job.warnings

@@ -111,7 +111,9 @@ def test_a_state_that_takes_long_to_send_is_not_taken_for_silence(box, job, monk
         job.advance(300)
         job.flush()
         box.bytes_per_s, box.frozen = len(pack_state(job.state)) / 5, False
-        assert caught_up(source, job).link == "live"
+        notices = set()
+        until(source.latest, lambda now: notices.update(now.notices) or now.hosts == (job.state,))
+        assert "Reconnecting" not in "".join(notices)
         box.bytes_per_s = None
 
 
@@ -134,7 +136,7 @@ def test_a_link_that_holds_back_large_replies_is_given_more_time(job, monkeypatc
         job.advance(300)
         job.flush()
         until(source.latest, lambda now: "Reconnecting" in "".join(now.notices))
-        assert caught_up(source, job).link == "live"
+        assert "Reconnecting" not in "".join(caught_up(source, job).notices)
 
 
 @pytest.mark.parametrize("route", [{"ssh": [sshd.BEHIND]}, {"via": ["ssh box"]}], ids=str)

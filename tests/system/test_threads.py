@@ -15,9 +15,10 @@ from steptop.system import threads
 def on_ours():
     """The collections that have run on a thread that `threading` did not start."""
     seen, before, interval = [], gc.get_threshold(), sys.getswitchinterval()
+    others = set(sys._current_frames())  # such as the test runner's own
 
     def callback(moment, info):
-        if threads.is_foreign(threading.get_ident()):
+        if threads.is_foreign(threading.get_ident()) and threading.get_ident() not in others:
             seen.append(moment)
 
     gc.callbacks.append(callback)

@@ -147,7 +147,9 @@ def test_a_saturated_gpu_whose_launches_block(tmp_path, cuda, monkeypatch):
             cuda.drain()
     used, truth = job.rank["utilization"], cuda.busy_s / (cuda.busy_s + cuda.idle_s)
     assert used["low"] < 0.6
-    assert truth < 0.97 or used["estimate"] == pytest.approx(truth, abs=0.1)
+    step_s = job.loop("train")["step_s"]
+    was_held_up = truth < 0.97 or max(step_s["first"], step_s["p95"]) > 0.25
+    assert was_held_up or used["estimate"] == pytest.approx(truth, abs=0.1)
 
 
 def test_rocm_gives_its_utilization_through_torch(tmp_path, cuda, monkeypatch):

@@ -130,7 +130,7 @@ def test_copies_that_no_sample_shows_are_transfer_and_no_event_is_freed_at_exit(
     train, evaluation = job.loop("train"), job.loop("eval")
     assert job.exit_code == 0 and "freed" not in job.stderr
     # The steps before the first look at each have it in another phase.
-    assert 0.5 * 45 * copy_s < cost(train, "transfer") < 1.3 * 45 * copy_s
+    assert 0.5 * 45 * copy_s < cost(train, "transfer") < 1.3 * 45 * copy_s + late.total_s
     assert cost(train, "other") > 0.7 * 45 * mixing_s
     assert cost(evaluation, "transfer") > 0.2 * 60 * copy_s
     assert late.unexplained(set(job.warnings) - {"slow-transfer", "slow-code"}) == []

@@ -148,6 +148,7 @@ def test_ctrl_c_keeps_the_rows_so_far(capsys):
     tuner = os.getpid()
 
     def interrupt(info):
+        time.sleep(1)  # within torch's own start of a pass, an interrupt can leave a lock held
         os.kill(tuner, signal.SIGINT)
         time.sleep(600)
 
