@@ -142,7 +142,27 @@ def identities():
     public = (torch.save, torch.autograd.grad, torch.autograd.backward, distributed.save)
     public += (DataLoader.__iter__, DataLoader.__len__, torch.compile)
     files = [getattr(function, "__code__", None) for function in public]
-    return bool(pickle.dumps(public)), [code.co_filename for code in files], repr(gc.collect)
+    clipping = [function for name, function in vars(nn.utils).items() if name.endswith("norm_")]
+    clipping.append(getattr(nn.utils, "get_total_norm", None))
+    return (
+        bool(pickle.dumps([public, clipping])),
+        [code.co_filename for code in files],
+        repr(gc.collect),
+    )
+
+
+def built_ins():
+    class App:
+        quit, threshold = sys.exit, gc.get_threshold
+
+    try:
+        App().quit(3)
+    except SystemExit as leaving:
+        return (
+            leaving.code,
+            len(App().threshold()),
+            pickle.loads(pickle.dumps(sys.exit)) is sys.exit,
+        )
 
 
 def stack_levels():
@@ -223,13 +243,16 @@ def signals():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         raise TimeoutError
 
+    def work():  # apart, since from Python 3.12 the jump of a loop may lie outside its `try`
+        while signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
+            nn.ReLU()(torch.ones(1))  # a new module each time, so the agent has work to do
+
     caught = 0
     for number in range(200):
         signal.signal(signal.SIGALRM, (restores, forgets)[number % 2])
         try:
             signal.setitimer(signal.ITIMER_REAL, 0.0005 + number * 1e-5)
-            while signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
-                nn.ReLU()(torch.ones(1))  # a new module each time, so the agent has work to do
+            work()
         except (Preempted, TimeoutError):
             caught += 1
     return caught

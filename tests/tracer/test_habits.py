@@ -12,7 +12,7 @@ from support.jobs import report_of, run_job
 SCRIPT = Path(habits_job.__file__)
 USUAL = (
     "threads", "finalizers", "settings", "shared_iterator", "lengths", "own_fetcher", "identities",
-    "stack_levels", "tracebacks", "recursion", "signals",
+    "stack_levels", "tracebacks", "recursion", "signals", "built_ins",
 )  # fmt: skip
 
 

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, dataloader
 
 import steptop
 from steptop.tracer import sampler, session, stacks
+from steptop.tracer.core import tracer
 from steptop.tracer.probes import batches, forward, passes
 from support.jobs import cost, run_job
 from support.watching import shape, watching
@@ -177,6 +178,51 @@ def test_the_exception_of_a_signal_handler_is_the_scripts(tmp_path, monkeypatch)
             train()
     finally:
         signal.signal(signal.SIGUSR2, before)
+
+
+def test_an_exception_that_another_thread_sets_is_the_scripts(tmp_path, monkeypatch):
+    class Timeout(Exception):
+        pass
+
+    ring = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(Timeout)
+    with watching(tmp_path) as job:
+        with monkeypatch.context() as patch, pytest.raises(Timeout):
+            patch.setattr(passes, "_is_users", lambda function: False)
+            patch.setattr(passes.trials, "present", partial(ring, *arguments))
+            train()
+        train()
+    assert job.report["stepped_aside"] is None
+
+
+def test_an_interrupt_as_a_pass_begins_does_not_hide_later_ones(tmp_path, monkeypatch):
+    def interrupted(word):
+        raise KeyboardInterrupt
+
+    loader = DataLoader(range(3))
+    with watching(tmp_path) as job:
+        list(loader)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(tracer, "mark", interrupted)
+            iter(loader)
+        list(loader)
+    assert sum(loop["steps"] for loop in job.rank["loops"]) == 6
+
+
+def test_no_python_of_ours_runs_as_objects_are_freed_where_it_would_swallow_a_signal(tmp_path):
+    files = []
+    with watching(tmp_path):
+        model, loader = torch.nn.Linear(2, 2), DataLoader(torch.ones(6, 2), 2)
+        optimizer, iterator = torch.optim.SGD(model.parameters(), 0.1), iter(loader)
+        model(next(iterator)).sum().backward()
+        optimizer.step()
+        freed = [weakref.ref(each) for each in (model, loader, iterator)]
+        gc.collect()  # what other tests have left
+        sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename))
+        del model, loader, optimizer, iterator
+        sys.setprofile(None)
+    assert [reference() for reference in freed] == [None] * 3
+    assert [file for file in files if "/steptop/" in file or "weakref" in file] == []
 
 
 def test_a_missing_private_name_switches_off_that_probe_alone(tmp_path, monkeypatch):

@@ -81,6 +81,8 @@ class DeviceCosts:
 
     def _launches(self, segment: Segment, is_timed: bool) -> bool:
         within = segment.within
+        if segment.word & marks.CODE == marks.DROPPED:  # never timed: its work shows in the next
+            return False
         if within.phase == phases.DATA and not within.is_gap:  # timed only if it may
             return is_timed or segment.position in self._usual
         return within.is_gap or within.phase not in phases.LAUNCH_NOTHING

@@ -22,6 +22,8 @@ from itertools import repeat, starmap
 from operator import itemgetter
 from typing import Any
 
+from steptop.system.stand_ins import Unbound
+
 Call = Iterator[Any]  # `next` makes it, with no bytecode run and nothing allocated
 
 _NEVER = 2**31 - 1
@@ -155,12 +157,14 @@ def _keeping(seen: Iterable[Any]) -> Call:
     return call(_threshold.update, zip(repeat(False), filter(_NEVER.__ne__, map(_first, seen))))
 
 
+@Unbound
 @wraps(get_threshold)
 def _get_scripts_threshold() -> tuple[int, ...]:
     with no_collections():
         return _threshold[False], *get_threshold()[1:]
 
 
+@Unbound
 @wraps(set_threshold)
 def _set_scripts_threshold(first: int, /, *older: int) -> None:
     (first,) = array("i", [first])  # it refuses what gc refuses

@@ -6,6 +6,7 @@ There is one tracer in a process, because patches outlive a run when other code 
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ MAX_NOTES = 20_000
 MAX_NOTICES = 100
 MAX_ERROR = 300
 _HAS_VARARGS = 0x04  # inspect.CO_VARARGS, without importing that
+_OUR_PACKAGES = {"steptop", "torch", "numpy", "msgspec", *sys.stdlib_module_names} - {"__main__"}
 
 # How strongly a call suggests that its thread is the training thread.
 LOADS, CALLS_MODEL, MAIN_CALLS_MODEL, LEARNS = range(4)
@@ -179,21 +181,31 @@ def for_the_job(wait: Callable[[], T]) -> T:
 
 
 def is_the_jobs(error: Exception) -> bool:
-    """Whether an exception in our code is meant for the script: a device's, or a handler's."""
-    traceback = error.__traceback__
+    """Whether an exception in our code is meant for the script.
+
+    That is a device's, a signal handler's, or one that another thread has set, as a timeout does.
+    The last is known by a class that none of the code on its way could have raised.
+    """
+    traceback, is_set = error.__traceback__, not _is_known(type(error).__module__)
     while traceback:
         frame = traceback.tb_frame
         if frame.f_code is for_the_job.__code__ or _is_signal_handler(frame):
             return True
+        is_set = is_set and _is_known(frame.f_globals.get("__name__"))
         traceback = traceback.tb_next
-    return False
+    return is_set
+
+
+def _is_known(module: object) -> bool:
+    return str(module).partition(".")[0] in _OUR_PACKAGES
 
 
 def _is_signal_handler(frame: FrameType) -> bool:
     """It is installed, or was given the frame that it interrupted: it may have removed itself."""
     code, variables = frame.f_code, frame.f_locals
     names = code.co_varnames[: code.co_argcount + bool(code.co_flags & _HAS_VARARGS)]
-    if names and "frame" in names[-1] and names[-1] not in variables:  # `del signum, frame`
+    may_hold_frame = names and ("frame" in names[-1] or code.co_flags & _HAS_VARARGS)
+    if may_hold_frame and names[-1] not in variables:  # `del signum, frame`
         return True
     given = [variables.get(name) for name in names]
     given += [item for value in given if type(value) is tuple for item in value]

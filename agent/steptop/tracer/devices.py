@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from functools import partial
 from time import perf_counter_ns
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from steptop.debug_log import log
 from steptop.protocol.entries import RankInfo
 from steptop.protocol.messages import Message
+from steptop.system.weak import WeakTable
 from steptop.tracer import mps
 from steptop.tracer.clocks.base import Clock, OnValues
 from steptop.tracer.clocks.events import EventClock
@@ -42,7 +42,7 @@ class Devices:
         self._backend: Any = None
         self._clock: Clock | None = None
         self.memory: MemoryReader | None = None
-        self.captures: WeakSet[Any] = WeakSet()  # the graphs that any thread is capturing
+        self.captures = WeakTable[bool]()  # the graphs that any thread is capturing
         self.after_mark: Callable[[int], None] | None = None  # for a closer look
         self.in_use = threading.RLock()  # held around calls that would break a capture
         self._driver: UtilizationReader | None = None
@@ -154,7 +154,7 @@ class Devices:
 
     def begin_capture(self, graph: object) -> None:
         """Returns once the training thread has left any call that began before."""
-        self.captures.add(graph)
+        self.captures[graph] = True
         if self.in_use.acquire(timeout=CAPTURE_WAIT_S):
             self.in_use.release()
 

@@ -6,7 +6,6 @@ from collections import Counter, UserDict, deque
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch.utils.data import dataloader
 
 from steptop.protocol import marks
 from steptop.protocol.messages import IndicesNote, SingleSamples
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import guarded, tracer
 from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
 
@@ -28,7 +28,7 @@ KEPT_INDICES, UNKNOWN_SIZE = 50_000, 256
 Shape = tuple[int, ...]
 
 # For each loader iterator: the indices of each batch under way, by the batch's number.
-_asked: WeakKeyDictionary[Any, dict[int, list[int] | int]] = WeakKeyDictionary()
+_asked = WeakTable[dict[int, list[int] | int]]()
 
 
 class HeldBatch(NamedTuple):

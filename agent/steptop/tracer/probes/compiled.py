@@ -10,7 +10,6 @@ from threading import get_ident
 from time import perf_counter_ns
 from types import CodeType
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -18,6 +17,7 @@ from steptop.protocol import marks
 from steptop.protocol.entries import Compilation
 from steptop.protocol.masking import mask
 from steptop.protocol.messages import CallNote
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import CALLS_MODEL, guarded, tracer
 from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
 from steptop.tracer.sites import outward
@@ -120,10 +120,10 @@ def _failed_guard(code: CodeType) -> str | None:
 def _install_calls(patches: Patches) -> None:
     """Uses the hooks that Dynamo runs around a compiled call, which changes nothing of the call."""
     frames = sys.modules["torch._dynamo.eval_frame"]
-    contexts: WeakSet[Any] = WeakSet()
+    contexts = WeakTable[bool]()
 
     def add_hook(context: Any) -> None:
-        contexts.add(context)
+        contexts[context] = True
         word = marks.word(marks.COMPILED, id(context) >> 4 & 0xFFFFFFFF)
         context.enter_exit_hooks.append(partial(_enter, word))
 

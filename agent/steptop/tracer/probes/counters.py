@@ -17,6 +17,7 @@ from torch.optim import lr_scheduler
 
 from steptop.protocol import values
 from steptop.protocol.entries import Count
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import guarded, tolerating, tracer
 from steptop.tracer.probes.loss import step_values
 from steptop.tracer.probes.patches import Function, Patches, followed_by
@@ -82,7 +83,7 @@ class ScriptCounters:
         self.due_ns = 0  # when a backward call next has to look; 0 for each call
         self._followed: dict[str, ScriptCounter] = {}
         self._send_ns = 0
-        self._iterated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._iterated = WeakTable[bool]()
 
     @guarded
     def look(self, now_ns: int) -> None:
@@ -136,7 +137,7 @@ class ScriptCounters:
             self._followed[SCHEDULER].send()
 
     def iterated(self, bar: Any, *_: Any) -> None:
-        self._iterated[id(bar)] = bar
+        self._iterated[bar] = True
 
     def closed(self, bar: Any, *_: Any) -> None:
         if self._follows(TQDM, bar):
@@ -149,7 +150,7 @@ class ScriptCounters:
             bars = [bar for bar in list(kind._instances) if _is_open(bar)] if kind else []
             if bar := min(([bar.start_t, id(bar), bar] for bar in bars), default=None):
                 self.follow(TQDM, bar[2], _read_bar)
-                if bar[1] in self._iterated:  # it brings its count up to date only now and then
+                if bar[2] in self._iterated:  # it brings its count up to date only now and then
                     self._followed[TQDM].numbers = False
 
 

@@ -18,6 +18,7 @@ import torch
 
 from steptop.protocol import marks
 from steptop.protocol.entries import Parallelism
+from steptop.system.weak import WeakTable
 from steptop.tracer import identity
 from steptop.tracer.core import guarded, tolerating, tracer
 
@@ -33,7 +34,7 @@ _KINDS: dict[str, Kind] = {
 wrappers: list[tuple[Kind, weakref.ref[Any]]] = []  # empty unless there are several ranks
 kinds: set[Kind] = set()  # of all there have been
 backward_site = 0  # of the latest backward pass that was marked
-_surveyed: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_surveyed = WeakTable[bool]()
 
 
 def forget() -> None:
@@ -45,8 +46,8 @@ def forget() -> None:
 
 
 def saw(model: torch.nn.Module) -> None:
-    if id(model) not in _surveyed and identity.communicates():
-        _surveyed[id(model)] = model
+    if model not in _surveyed and identity.communicates():
+        _surveyed[model] = True
         alive = [(kind, ref) for kind, ref in wrappers if ref() is not None]
         known = {id(ref()) for _, ref in alive}
         new = [(kind, weakref.ref(one)) for kind, one in _within(model) if id(one) not in known]

@@ -9,12 +9,12 @@ from threading import get_ident
 from time import perf_counter_ns
 from types import SimpleNamespace, TracebackType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
 from steptop.protocol import marks
 from steptop.protocol.messages import CallNote
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import CALLS_MODEL, MAIN_CALLS_MODEL, guarded, tracer
 from steptop.tracer.devices import NOT_ASYNCHRONOUS
 from steptop.tracer.memory import errors, parts
@@ -31,7 +31,7 @@ _NOT_A_MODEL = 0
 _TORCHS_CALL = ("_compiled_call_impl", "_call_impl")  # it only chooses between these
 
 _words, _stamp, _grad_enabled = tracer.module_words, tracer.marks.extend, torch.is_grad_enabled
-_surveyed: WeakValueDictionary[tuple[int, int], torch.nn.Module] = WeakValueDictionary()
+_seen = WeakTable[int]()  # how often a module has been registered
 
 
 def install(patches: Patches) -> None:
@@ -40,7 +40,7 @@ def install(patches: Patches) -> None:
         patches.replace(torch.nn.Module, "__call__", wraps(original)(_timed(original, True)))
     else:  # another library's, or that of a torch that we do not know
         patches.wrap(torch.nn.Module, "__call__", _timed)
-    patches.on_removal(_surveyed.clear)
+    patches.on_removal(_seen.clear)
     patches.on_removal(parts.forget)
 
 
@@ -151,9 +151,10 @@ def _register(module: torch.nn.Module, args: tuple[object, ...], learns: bool) -
     else:
         identity = model_ids.number(module, _modules(module)) << 2 | marks.WEIGHTS
         parts.remember(parts.models, module)
-        batches.note_input(module, args, is_first=(id(module), 0) not in _surveyed)
+        times = _seen[module] = (_seen.get(module) or 0) + 1
+        batches.note_input(module, args, is_first=times == 1)
         exchange.saw(module)
-        surveys = _is_survey_due(module)
+        surveys = times <= SURVEYS
         tensors = list(_parameters(module)) if surveys else [first]
         placed = _other_devices(module, args) if surveys else []
     word = marks.word(marks.FORWARD, identity | marks.LEARNING * learns)
@@ -181,14 +182,6 @@ def _other_devices(model: torch.nn.Module, args: tuple[object, ...]) -> list[tor
         for name in named
         if isinstance(name, str | torch.device) and name != "disk"
     ]
-
-
-def _is_survey_due(module: torch.nn.Module) -> bool:
-    for count in range(SURVEYS):
-        if (id(module), count) not in _surveyed:
-            _surveyed[id(module), count] = module
-            return True
-    return False
 
 
 def _parameters(module: Any) -> Iterator[torch.Tensor]:

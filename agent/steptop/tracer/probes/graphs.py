@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from steptop.protocol import marks
 from steptop.protocol.messages import CallNote
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import CALLS_MODEL, guarded, tracer
 from steptop.tracer.probes.dynamo import is_compiling
 from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
@@ -18,8 +18,8 @@ from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
 _END = marks.word(marks.END, marks.COMPILED)
 _END_UPDATE = marks.word(marks.END, marks.OPTIMIZER)
 
-_hooks: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # of the graphs being captured
-_updates: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()  # a graph's optimizers' words
+_hooks = WeakTable[Any]()  # of the graphs being captured
+_updates = WeakTable[list[int]]()  # a graph's optimizers' words
 
 
 def install(patches: Patches) -> None:
@@ -75,9 +75,9 @@ def _begin_capture(graph: Any) -> None:
 
 @guarded
 def _end_capture(graph: Any) -> None:
-    if hook := _hooks.pop(graph, None):
+    if hook := _hooks.pop(graph):
         hook.remove()
-        tracer.devices.captures.discard(graph)
+        tracer.devices.captures.pop(graph)
 
 
 def _timed(original: Function) -> Function:
@@ -93,7 +93,7 @@ def _timed(original: Function) -> Function:
         finally:
             if timed:
                 tracer.mark(_END)
-                for word in _updates.get(self, ()):
+                for word in _updates.get(self) or ():
                     tracer.mark(word)
                     tracer.mark(_END_UPDATE)
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import signal
 import weakref
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from operator import itemgetter
+from functools import partial
+from operator import attrgetter, eq, itemgetter
 from threading import Lock, get_ident
 from time import perf_counter_ns
 from typing import Any
@@ -149,6 +152,7 @@ class Iterators:
     def __init__(self) -> None:
         self.by_id: dict[int, IteratorState] = {}
         self.latest: IteratorState | None = None
+        self._freed: deque[IteratorState | None] = deque()  # those not yet accounted for
         self._fetched_ns = 0  # by the pass before, which tells whether steps are long
         self._loops: dict[int, LoopData] = {}
         self.starting: LoopData | None = None  # its iterator is being made
@@ -185,10 +189,11 @@ class Iterators:
 
     def follow(self, iterator: Any, note: PassNote, digests: bool = False) -> IteratorState:
         key = id(iterator)
-        self._end(key)  # persistent workers keep their iterator
-        reading = IteratorState(
-            note, iterator, lambda _: self._end(key), self._fetched_ns, self._loop(note)
-        )
+        if earlier := self.by_id.get(key):  # persistent workers keep their iterator
+            self._on_freeing(key, earlier.id)(None)
+        self._account_for_freed()
+        gone = self._on_freeing(key, note.id)
+        reading = IteratorState(note, iterator, gone, self._fetched_ns, self._loop(note))
         if reading.timer and digests:
             reading.timer.digests, reading.worth_timing_ns = contents.Digests(), 0
         self.latest = self.by_id[key] = reading
@@ -197,6 +202,7 @@ class Iterators:
         return reading
 
     def fill(self, message: Message) -> None:
+        self._account_for_freed()
         for reading in list(self.by_id.values()):
             reading.send_fetches()
         times = self._profile.take() if self._profile else {}
@@ -221,25 +227,31 @@ class Iterators:
 
     def clear(self) -> None:
         self.by_id.clear()
+        self._freed.clear()
         self.with_workers.clear()
         self._loops.clear()
         if self._profile:
             self._profile.close()
         self.latest = self.starting = self._profile = None
 
-    def _end(self, key: int) -> None:
-        reading = self.by_id.pop(key, None)
-        if reading is None or not tracer.on:
-            return
-        reading.send_fetches()
-        reading.loop.looks.batches += reading.taken.count - reading.looked_at
-        self._fetched_ns = reading.fetched_ns
-        if self.latest is reading:
-            self.latest = None
-        if get_ident() == tracer.training_thread and not tracer.in_phase:
-            tracer.mark(marks.word(marks.DROPPED, reading.id))
-        else:
-            tracer.stamp(marks.word(marks.LET_GO, reading.id))
+    def _on_freeing(self, key: int, pass_id: int) -> Callable[[object], object]:
+        """Stamps the end of a pass. It is made of C functions alone: ``system.weak`` says why."""
+        words = marks.word(marks.LET_GO, pass_id), marks.word(marks.DROPPED, pass_id)
+        present = zip(iter(get_ident, None), [False], strict=False)
+        by_the_loop = map(eq, present, map(attrgetter("training_thread", "in_phase"), [tracer]))
+        stamps = zip(iter(perf_counter_ns, None), map(words.__getitem__, by_the_loop), strict=False)
+        freed = map(self._freed.append, map(self.by_id.pop, [key], [None]))
+        return partial(next, zip(freed, map(tracer.marks.extend, stamps), strict=False))
+
+    def _account_for_freed(self) -> None:
+        while self._freed:
+            with suppress(IndexError):  # another thread has taken it
+                if reading := self._freed.popleft():
+                    reading.send_fetches()
+                    reading.loop.looks.batches += reading.taken.count - reading.looked_at
+                    self._fetched_ns = reading.fetched_ns
+                    if self.latest is reading:
+                        self.latest = None
 
 
 def _worth_timing_ns(note: PassNote) -> int:

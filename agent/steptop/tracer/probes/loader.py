@@ -6,7 +6,6 @@ import sys
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch.utils.data import IterableDataset, dataloader
 
@@ -14,6 +13,7 @@ from steptop.protocol import marks
 from steptop.protocol.entries import WorkersJoined
 from steptop.protocol.marks import BITS, EXHAUSTED, FETCHED
 from steptop.protocol.messages import PassNote, WorkerNote
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import guarded, tracer
 from steptop.tracer.probes import contents, lengths
 from steptop.tracer.probes.dynamo import is_compiling
@@ -35,7 +35,7 @@ class Loaders:
     def __init__(self) -> None:
         self.iterators = Iterators()
         self._passes = Passes()
-        self._early: WeakKeyDictionary[Any, list[tuple[int, int]]] = WeakKeyDictionary()
+        self._early = WeakTable[list[tuple[int, int]]]()
 
     def install(self, patches: Patches) -> None:
         with_workers = dataloader._MultiProcessingDataLoaderIter
@@ -85,11 +85,13 @@ class Loaders:
         def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(owner, *args, **kwargs)
-            note, own = None, False
+            note, own, outermost = None, False, not context.starting
             try:
-                if tracer.on and not context.starting:
+                if tracer.on and outermost:
                     loader = args[0] if args else kwargs.get("loader", owner)
                     note, own = self._begin_pass(loader) or (None, False)
+                    if own:  # only here, where an interrupt cannot leave it set
+                        tracer.in_phase = True
                 result = original(owner, *args, **kwargs)
                 if note:
                     self._follow(owner if result is None else result, note)
@@ -98,7 +100,7 @@ class Loaders:
                 hide_own_frame(error)
                 raise
             finally:
-                if note:
+                if outermost and context.starting:
                     context.starting, self.iterators.starting = 0, None
                 if own:
                     tracer.in_phase = False
@@ -121,7 +123,6 @@ class Loaders:
         context.starting, context.plan = note.id, self.iterators.plan(note)
         if own:
             tracer.mark(marks.word(marks.START, note.id))
-            tracer.in_phase = True
         return note, own
 
     @guarded
@@ -129,7 +130,7 @@ class Loaders:
         if isinstance(iterator, dataloader._BaseDataLoaderIter):
             note.length = lengths.of(iterator)
             self.iterators.follow(iterator, note, context.plan.digests)
-            for worker, pid in self._early.pop(iterator, ()):
+            for worker, pid in self._early.pop(iterator) or ():
                 tracer.notes.append(WorkerNote(note.id, worker, pid))
 
     def _timed_fetch(self, original: Function) -> Function:

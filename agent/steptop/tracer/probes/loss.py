@@ -24,7 +24,7 @@ from torch.nn.utils import clip_grad
 
 from steptop.protocol import values
 from steptop.protocol.messages import Message, ValuesNote
-from steptop.tracer.core import guarded, tolerating, tracer
+from steptop.tracer.core import guarded, is_the_jobs, tolerating, tracer
 from steptop.tracer.probes import batches
 from steptop.tracer.probes.patches import Function, Patches, followed_by
 
@@ -78,7 +78,9 @@ class StepValues:
         if type(root) is Tensor and root.dtype is _FLOAT and root.is_cpu and not root.ndim:
             try:
                 address = root.data_ptr()
-            except RuntimeError:  # it has no value, as under a transform
+            except RuntimeError as error:  # it has no value, as under a transform
+                if is_the_jobs(error):
+                    raise
                 return
             if address and not self.scaled:
                 loss = _float_at(address).value  # with no operator, which costs thrice as much

@@ -64,6 +64,10 @@ def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
         step_values.add((now_ns, kind, rate if type(rate) is float else _as_number(rate)))
 
 
+# Dynamo traces this in its place. Asking ``is_compiling`` there would leave an empty graph.
+vars(_after)["_torchdynamo_inline"] = lambda optimizer, args, kwargs: None
+
+
 def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     return args[1] if len(args) > 1 else kwargs.get("closure")
 

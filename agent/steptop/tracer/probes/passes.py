@@ -21,6 +21,7 @@ from torch.utils import data
 from steptop.protocol.entries import Loader
 from steptop.protocol.messages import PassNote
 from steptop.protocol.source_lines import is_library
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import tracer
 from steptop.tracer.probes import trials
 
@@ -33,11 +34,11 @@ class Passes:
     def __init__(self) -> None:
         self._next_pass, self._next_loop = itertools.count(1), itertools.count(1)
         self._loops: dict[tuple[object, ...], list[tuple[Callable[[], object], int, int]]] = {}
-        self._used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._used = WeakTable[bool]()
         self._by_hand: dict[int, tuple[bool, bool]] = {}  # by site: at all, and for one batch
 
     def begin(self, loader: Any) -> PassNote:
-        reused, self._used[id(loader)] = id(loader) in self._used, loader
+        reused, self._used[loader] = loader in self._used, True
         note = self._note(loader.dataset, type(loader.sampler), _settings(loader))
         note.reused = reused
         return note

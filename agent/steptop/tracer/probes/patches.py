@@ -6,9 +6,10 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any, TypeVar
 
+from steptop.system.stand_ins import Unbound
 from steptop.tracer.core import is_the_jobs, tracer
 from steptop.tracer.probes import dynamo
 
@@ -92,6 +93,8 @@ class Patches:
     def replace(self, owner: Any, name: str, function: Function) -> None:
         original, inherited = vars(owner).get(name), name not in vars(owner)
         dynamo.skip(function.__code__)
+        if isinstance(original, BuiltinFunctionType):
+            function = Unbound(function)
         setattr(owner, name, function)
 
         def undo() -> None:

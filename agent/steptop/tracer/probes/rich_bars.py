@@ -9,11 +9,11 @@ import math
 import os
 import sys
 import time
-from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from steptop.protocol.control import OUTPUT_VARIABLE, file_identity
+from steptop.system.weak import WeakTable
+from steptop.tracer.core import tolerating
 from steptop.tracer.probes.patches import Function, Patches, hide_own_frame
 
 APART_S = 1.0  # Lightning redraws up to 100 times a second, which would fill the log
@@ -25,12 +25,12 @@ def install(patches: Patches) -> None:
 
 
 def _install(patches: Patches) -> None:
-    drawn_s: WeakKeyDictionary[Any, float] = WeakKeyDictionary()  # by the displays that we show
+    drawn_s = WeakTable[float]()  # by the displays that we show
     output = os.environ[OUTPUT_VARIABLE]
 
     def starting(start: Function) -> Function:
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with suppress(AttributeError, OSError, TypeError, ValueError):  # such as a StringIO
+            with tolerating(AttributeError, OSError, TypeError, ValueError):  # such as a StringIO
                 console = self.console
                 is_ours = file_identity(console.file.fileno()) == output
                 if is_ours and console._force_terminal is not False and not self._screen:
@@ -46,8 +46,8 @@ def _install(patches: Patches) -> None:
 
     def refreshing(refresh: Function) -> Function:
         def wrapper(self: Any) -> Any:
-            if self in drawn_s and self.is_started:
-                if time.monotonic() < drawn_s[self] + APART_S:
+            if (last_s := drawn_s.get(self)) is not None and self.is_started:
+                if time.monotonic() < last_s + APART_S:
                     return None
                 drawn_s[self] = time.monotonic()
             try:
