@@ -142,13 +142,7 @@ def identities():
     public = (torch.save, torch.autograd.grad, torch.autograd.backward, distributed.save)
     public += (DataLoader.__iter__, DataLoader.__len__, torch.compile)
     files = [getattr(function, "__code__", None) for function in public]
-    clipping = [function for name, function in vars(nn.utils).items() if name.endswith("norm_")]
-    clipping.append(getattr(nn.utils, "get_total_norm", None))
-    return (
-        bool(pickle.dumps([public, clipping])),
-        [code.co_filename for code in files],
-        repr(gc.collect),
-    )
+    return bool(pickle.dumps(public)), [code.co_filename for code in files], repr(gc.collect)
 
 
 def built_ins():

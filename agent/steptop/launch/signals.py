@@ -93,11 +93,15 @@ class SignalForwarder:
 
     def _relay(self, job: subprocess.Popen[bytes], signals: JobSignals) -> None:
         delivered_s: dict[int, float] = {}  # our own may come a round later
+        later = b""
         while True:
-            select.select([self._received], [], [])
+            numbers = later or os.read(self._received, 256)
             time.sleep(SETTLE_S)
             delivered_s |= dict.fromkeys(self._pending_in_sentinel(), time.monotonic())
-            for number in dict.fromkeys(os.read(self._received, 256)):
+            has_more = select.select([self._received], [], [], 0)[0]
+            # A repeat counts as the same signal. Another may not have reached the sentinel yet.
+            later = os.read(self._received, 256).translate(None, numbers) if has_more else b""
+            for number in dict.fromkeys(numbers):
                 is_ours_alone = time.monotonic() - delivered_s.pop(number, -math.inf) > LATEST_S
                 with suppress(OSError):
                     missed = is_ours_alone or os.getpgid(job.pid) != os.getpgrp()
