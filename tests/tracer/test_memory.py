@@ -180,6 +180,7 @@ SIMULATED = """
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="the simulator needs a newer torch")
 def test_real_tensors_parts_and_a_batch_that_does_fit(tmp_path):
     script = write_script(tmp_path, SIMULATED)
     env = {**os.environ, "PYTHONPATH": python_path()}

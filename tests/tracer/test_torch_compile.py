@@ -80,6 +80,8 @@ def outcome(train):
 
 @pytest.mark.parametrize("train", [module, whole_step, with_closure, marked_function])
 def test_the_same_graphs_and_results(tmp_path, train):
+    if train is marked_function and torch.__version__ < "2.4":
+        pytest.skip("this Dynamo traces no context manager that takes arguments")
     unwatched = outcome(train)
     with watching(tmp_path):
         watched = outcome(train)
@@ -105,6 +107,7 @@ def test_the_default_backend(tmp_path, train, backend, phase):
 
 def test_a_function_compiled_before_the_watch_is_not_compiled_again(tmp_path):
     model, _ = model_and_optimizer()
+    model.eval()  # without dropout
     predict = torch.compile(lambda x: model(x), backend="eager")
     loader = DataLoader(torch.ones(12, 4), 2)
     expected = predict(torch.ones(2, 4))
