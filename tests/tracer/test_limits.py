@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import steptop
 from steptop.tracer import annotations, logged
+from steptop.tracer.overhead import OverheadMeter
 from steptop.tracer.probes import passes
+from steptop.tracer.sender import Sender
 from steptop.version import refusal
 from support.watching import watching
 
@@ -97,3 +100,23 @@ def test_a_loaders_length_is_overheard(tmp_path, dataset, options, asked, length
 def test_a_torch_below_the_floor_is_refused_in_one_line():
     assert "torch 2.2.2+cu121" in refusal("2.2.2+cu121") and refusal("1.13.1")
     assert refusal("2.10.0a0+git1234") is None and refusal("3.0.0") is None
+
+
+def test_a_job_that_ends_in_the_middle_of_a_send_loses_no_step(tmp_path, monkeypatch):
+    is_sending, go_on = threading.Event(), threading.Event()
+
+    def fill(meter, message):
+        if message.marks and not is_sending.is_set():
+            is_sending.set()
+            go_on.wait(30)
+
+    def flush(sender, last=False, original=Sender.flush):
+        go_on.set()
+        original(sender, last)
+
+    monkeypatch.setattr(OverheadMeter, "fill", fill)
+    monkeypatch.setattr(Sender, "flush", flush)
+    with watching(tmp_path) as job:
+        for _ in steps(5):
+            assert is_sending.wait(30)
+    assert job.loop("train")["steps"] == 5

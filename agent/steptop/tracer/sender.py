@@ -15,7 +15,7 @@ from time import perf_counter_ns
 
 from steptop.debug_log import log
 from steptop.protocol.codec.packing import encode
-from steptop.protocol.messages import MAX_MARKS, Message
+from steptop.protocol.messages import MAX_MARKS, Goodbye, Message
 from steptop.system import threads
 from steptop.tracer import commands
 from steptop.tracer.connection import AgentSocket
@@ -49,6 +49,7 @@ class Sender:
         self._bell = allocate_lock()
         self._bell.acquire()
         self._lost, self._collector_gone = 0, False
+        self.goodbye: Goodbye | None = None  # not a note, which could overtake the last marks
         self._moved_ns = self._stack_ns = self._forgot_ns = self._sent_ns = perf_counter_ns()
         self._thread = threads.Thread(self._run)
         self.start = self._thread.start
@@ -98,7 +99,7 @@ class Sender:
                     return
             if self._collector_gone:
                 continue
-            if perf_counter_ns() >= due_ns and (tracer.on or tracer.notes):
+            if perf_counter_ns() >= due_ns and (tracer.on or tracer.notes or self.goodbye):
                 due_ns = perf_counter_ns() + SEND_EVERY_NS
                 self._check_collector()
                 self._send(flushed=False)
@@ -126,6 +127,7 @@ class Sender:
         self._add_stack(now_ns)
         more = True
         while more:
+            goodbye = self.goodbye  # first, so that all from before it is taken too
             samples = guarded(self._sampler.samples)() or []
             if self._connection.is_full:
                 self._lost += len(marks) // 2
@@ -139,6 +141,9 @@ class Sender:
             # Taken after the marks, which refer to them.
             message.notes = [notes.popleft() for _ in range(min(len(notes), NOTES_IN_A_MESSAGE))]
             more = len(message.marks) == MAX_MARKS or len(message.notes) == NOTES_IN_A_MESSAGE
+            if goodbye and not more:
+                message.notes.append(goodbye)
+                self.goodbye = None
             message.lost, message.flushed, self._lost = self._lost, flushed and not more, 0
             self._connection.send(encode(message))
 

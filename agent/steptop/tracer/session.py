@@ -216,7 +216,8 @@ class Session:
         )
         if self._sender and self._sender.will_send:
             tracer.stamp(marks.FLUSH)
-            tracer.notes.extend((Notice(self._untold, stepped_aside=True), Goodbye()))
+            tracer.notes.append(Notice(self._untold, stepped_aside=True))
+            self._sender.goodbye = Goodbye()
             self._untold = None
         else:
             self._tell_without_sender()
@@ -310,7 +311,7 @@ class Session:
             self._loaders.iterators.report_deaths()
             self._catch_up()
             self._collectives.finish()
-            tracer.notes.append(Goodbye(_last_words(self._failed)))
+            self._sender.goodbye = Goodbye(_last_words(self._failed))
         if self._sender:
             self._sender.flush(last=True)
         if not self._tell_without_sender():
