@@ -322,3 +322,12 @@ def test_runs_of_a_line_are_counted_unless_a_debugger_traces(look, monkeypatch):
         assert look(model, **options).runs == {} and sys.gettrace() is debugger
     finally:
         sys.settrace(tracing)
+
+
+def test_looks_that_wait_for_the_device_become_ever_rarer():
+    turns, taken_s = module_look.ModuleLook(), []
+    for now_s in range(1, 200):
+        if turns._may_wait(now_s * 10**9):
+            turns._steps += 1
+            taken_s.append(now_s)
+    assert taken_s == [1, 2, 3, 7, 19, 55, 115, 175]

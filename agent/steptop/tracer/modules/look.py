@@ -12,7 +12,7 @@ from steptop.protocol.entries import ModuleTime, ModuleTimes, Slices
 from steptop.protocol.messages import Dated
 from steptop.protocol.phases import BACKWARD, FORWARD
 from steptop.tracer import sampler
-from steptop.tracer.closer_look import closer_looks
+from steptop.tracer.closer_look import LONGEST_REST_NS, closer_looks
 from steptop.tracer.core import tracer
 from steptop.tracer.modules import settings
 from steptop.tracer.modules.observer import observers, observing
@@ -23,6 +23,7 @@ from steptop.tracer.probes.patches import Patches
 from steptop.tracer.safe_point import Task
 
 EARLY_STEPS = 8  # are timed two to a look, where that is cheap
+WAITING_STEPS = 3  # are timed as early on a device without events
 CHEAP = 0.02  # of a step
 LONGEST_WAIT = 200  # steps, for the device to pass the last event
 LAPS_A_MODULE = 4
@@ -37,6 +38,7 @@ class ModuleLook:
     def __init__(self) -> None:
         self._limit: int | None = None  # on the modules of a model, once a step had too many calls
         self._steps = 0
+        self._began_ns, self._waits_from_ns = 0, 0
         self._versions: dict[int, int] = {}
 
     def run(self) -> Task:
@@ -48,6 +50,8 @@ class ModuleLook:
 
     def _time_a_step(self) -> Task:
         if self._limit == 0 or not (stopwatch := _stopwatch()):
+            return
+        if stopwatch.waits and not self._may_wait(perf_counter_ns()):
             return
         device = tracer.devices.device
         timer = StepTimer(stopwatch, self._limit or stopwatch.most_laps // LAPS_A_MODULE)
@@ -65,6 +69,14 @@ class ModuleLook:
                 self._steps += 1
                 return
             yield
+
+    def _may_wait(self, now_ns: int) -> bool:
+        """Looks that wait for the device become rarer sooner than the others, however cheap."""
+        if self._steps >= WAITING_STEPS and now_ns < self._waits_from_ns:
+            return False
+        self._began_ns = self._began_ns or now_ns
+        self._waits_from_ns = now_ns + min(2 * (now_ns - self._began_ns), LONGEST_REST_NS)
+        return True
 
     def _entry(self, timer: StepTimer, times_us: list[float]) -> ModuleTimes:
         by_state: dict[State, float] = {}
