@@ -31,6 +31,15 @@ class FollowedProcess:
     def is_alive(self) -> bool:
         return self.status() not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
+    def has_ended(self) -> bool:
+        """Linux shows a zombie once the first thread has ended, while the others hold its files."""
+        if self.is_alive():
+            return False
+        with suppress(psutil.Error):
+            if self._process and self._process.is_running():  # a zombie, and not a later process
+                return self._process.num_threads() <= 1
+        return True
+
     def resume(self) -> None:
         """Continues it only if it is stopped: a busy process would think that it had been."""
         if self._process and self.status() == psutil.STATUS_STOPPED:
@@ -40,5 +49,5 @@ class FollowedProcess:
 
 def await_exit(pids: Iterable[int], timeout_s: float, poll_s: float = 0.005) -> None:
     processes, deadline = [*map(FollowedProcess, pids)], time.monotonic() + timeout_s
-    while any(map(FollowedProcess.is_alive, processes)) and time.monotonic() < deadline:
+    while not all(map(FollowedProcess.has_ended, processes)) and time.monotonic() < deadline:
         time.sleep(poll_s)
