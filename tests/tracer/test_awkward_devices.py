@@ -194,7 +194,7 @@ def test_a_debugger_in_a_backward_hook_is_idle_time(tmp_path, cuda):
         cuda.model(0, 0, in_backward=hook)(None).backward()
     state = load_state(job.recording)
     seen = [state.sites[site].function for site in state.ranks[0].stacks[-1].sites]
-    assert {"hook", "_engine_run_backward"} <= set(seen)
+    assert seen.index("_engine_run_backward") < seen.index("hook")
     assert cost(job.rank, "idle", "host_s") > 1.4
 
 

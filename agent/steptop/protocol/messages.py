@@ -14,6 +14,7 @@ from steptop.protocol.entries import Loader, Packed
 
 MAX_MESSAGE_BYTES: Final = 8 << 20
 MAX_MARKS: Final = 100_000  # integers in one message
+SAMPLE_EVERY_US: Final = 20_000  # between stack samples, until they thin out
 
 # What a sample caught the training thread doing, beyond the calls of entries.Span.
 MAYBE_READBACK: Final = 16  # float(), print() and the like, which wait only if given a tensor

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -11,7 +10,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from steptop.protocol import data_kinds as kinds
-from steptop.tracer.sites import Sites
+from steptop.tracer.sites import STDLIB, Sites
 from steptop.tracer.stacks import Position
 
 _LOADER = re.compile(
@@ -20,7 +19,6 @@ _LOADER = re.compile(
 )
 _OURS = re.compile(r"/steptop/(tracer|system)/")
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
-_STDLIB = os.path.dirname(linecache.__file__)  # sysconfig gives a link to it on Homebrew
 _CLASS = re.compile(r"\s*class\s+(\w+)")
 
 _DECODERS = re.compile(
@@ -177,7 +175,7 @@ def _unpacks(call: _Call) -> bool:
 def _library(code: _Code) -> str:
     if code.package != "stdlib":
         return code.package
-    return code.path.removeprefix(_STDLIB).strip("/").split("/")[0].removesuffix(".py")
+    return code.path.removeprefix(STDLIB).strip("/").split("/")[0].removesuffix(".py")
 
 
 def _transform(inside: Iterable[_Call]) -> _Call | None:
@@ -204,7 +202,7 @@ def _described(code: CodeType) -> _Code:
 def _describe(path: str, function: str, first_line: int) -> _Code:
     installed = _PACKAGE.search(path)
     package = (
-        installed[1] if installed else "stdlib" if path.startswith((_STDLIB, "<frozen")) else ""
+        installed[1] if installed else "stdlib" if path.startswith((STDLIB, "<frozen")) else ""
     )
     kind = kinds.DECODING if _DECODERS.search(path) else ""
     kind = kind or (kinds.READING if _READERS.search(path) else "")

@@ -6,7 +6,9 @@ many times. So samples become rarer while a job goes on at its usual speed.
 
 from __future__ import annotations
 
-EVERY_S = 0.02
+from steptop.protocol.messages import SAMPLE_EVERY_US
+
+EVERY_S = SAMPLE_EVERY_US / 1e6
 MOST_THINNED = 5
 # Each of these adds EVERY_S to the wait.
 MARKS = 2500  # about 250 steps

@@ -17,7 +17,7 @@ from steptop.tracer.stacks import Position
 
 MAX_SITES = 20_000
 _OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_STANDARD = os.path.dirname(os.__file__)
+STDLIB = os.path.dirname(os.__file__)  # sysconfig gives a link to it on Homebrew
 
 
 def _torch_folder() -> str:
@@ -78,7 +78,7 @@ class Sites:
 
     def is_third_party(self, path: str) -> bool:
         """Not the user's, nor Python's, torch's or ours."""
-        standard = path.startswith(_STANDARD) and "-packages/" not in path
+        standard = path.startswith(STDLIB) and "-packages/" not in path
         ours = path.startswith(("<", _OWN, os.path.join(_torch_folder(), "")))
         return not (standard or ours or self.is_users(path))
 

@@ -29,11 +29,11 @@ from steptop.protocol.entries import (
     SLEEPS,
     WAITING,
 )
+from steptop.protocol.messages import SAMPLE_EVERY_US
 
 SHORTEST_LINE_US = 1000  # in a tiny step, some trivial line always has a large share
 SPREAD = 2  # times the threshold, for a helper in which no one line reaches it
 LONG_CALL_US = 100_000  # its busiest line is then sampled in every call
-SAMPLED_US = 20_000  # the time between stack samples
 DOMINANT = 0.9  # of a helper's time: such a line is named alone
 FEWEST_SAMPLED_MS = 500  # of a model phase, for its samples to tell a line's share
 _ADVICE = (
@@ -214,7 +214,7 @@ def _calls(lines: Lines, loop: LoopState | None) -> int:
 
 
 def _is_often_missed(line: Line, loop: LoopState) -> bool:
-    return line.count < loop.steps - 1 and line.host_us < SAMPLED_US * line.count
+    return line.count < loop.steps - 1 and line.host_us < SAMPLE_EVERY_US * line.count
 
 
 def _mostly_collects(loop: LoopState, line: Line) -> bool:

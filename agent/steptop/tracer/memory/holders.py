@@ -216,7 +216,7 @@ def largest(roots: Iterable[Variable], on_device: bool) -> tuple[str, int] | Non
 
 def of_the_job() -> list[Variable]:
     """Where a library runs the loop, its model may be in no variable of the user's."""
-    models = parts.living(parts.models)
+    models = list(parts.models)
     named = [Variable(type(model).__name__, model, "") for model in models]
     return [*variables.of_this_thread(), *named]
 

@@ -6,19 +6,17 @@ has a weak reference.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from steptop.system.weak import WeakTable
 from steptop.tracer.core import guarded, is_the_jobs, tolerating
 
 MAX_OWNERS = 256
 
-models: dict[int, weakref.ref[Any]] = {}  # by id
-optimizers: dict[int, weakref.ref[Any]] = {}
+models, optimizers = WeakTable[None](), WeakTable[None]()
 
 
 class ModelBytes(NamedTuple):
@@ -30,10 +28,10 @@ class ModelBytes(NamedTuple):
 
 
 @guarded
-def remember(known: dict[int, weakref.ref[Any]], owner: object) -> None:
-    if len(known) < MAX_OWNERS:
+def remember(known: WeakTable[None], owner: object) -> None:
+    if owner not in known and len(known) < MAX_OWNERS:
         with tolerating(TypeError):
-            known[id(owner)] = weakref.ref(owner, partial(known.pop, id(owner)))
+            known[owner] = None
 
 
 def forget() -> None:
@@ -41,13 +39,9 @@ def forget() -> None:
     optimizers.clear()
 
 
-def living(known: dict[int, weakref.ref[Any]]) -> list[Any]:
-    return [owner for ref in list(known.values()) if (owner := ref()) is not None]
-
-
 def signature() -> tuple[int, ...]:
     """Changes when ``measure`` would, as when an optimizer has made its state."""
-    states = (len(vars(each).get("state", ())) for each in living(optimizers))
+    states = (len(vars(each).get("state", ())) for each in optimizers)
     return len(models), *states
 
 
@@ -103,7 +97,7 @@ def _stored(tensors: Iterable[torch.Tensor], device: torch.device, seen: set[int
 
 
 def _of_modules(*kinds: str) -> Iterator[torch.Tensor]:
-    waiting, seen = living(models), set()
+    waiting, seen = list(models), set()
     while waiting:
         module = waiting.pop()
         if module is not None and id(module) not in seen:
@@ -115,7 +109,7 @@ def _of_modules(*kinds: str) -> Iterator[torch.Tensor]:
 
 
 def _trained() -> Iterator[torch.Tensor]:
-    groups = [group for each in living(optimizers) for group in vars(each).get("param_groups", ())]
+    groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
     weights = (weight for group in groups for weight in group["params"])
     for weight in weights if groups else _of_modules("_parameters"):
         if weight.requires_grad and weight.is_leaf:
@@ -123,7 +117,7 @@ def _trained() -> Iterator[torch.Tensor]:
 
 
 def _optimizer_state() -> Iterator[torch.Tensor]:
-    for optimizer in living(optimizers):
+    for optimizer in optimizers:
         for state in list(vars(optimizer).get("state", {}).values()):
             for value in state.values() if type(state) is dict else [state]:
                 values = value if type(value) is list else [value]  # L-BFGS keeps a history

@@ -28,7 +28,7 @@ class Gradients:
         self._timer = timer
         held = {
             id(weight): weight.numel()
-            for optimizer in parts.living(parts.optimizers)
+            for optimizer in parts.optimizers
             for weight in _weights(optimizer)
         }
         self.optimized = sum(held.values())
@@ -84,7 +84,7 @@ def _is_native(dtype: Any) -> bool:
 
 def unbatched() -> Unbatched | None:
     """The largest optimizer that goes through many tensors one at a time."""
-    found = filter(None, map(_unbatched, parts.living(parts.optimizers)))
+    found = filter(None, map(_unbatched, parts.optimizers))
     return max(found, key=lambda each: each.tensors, default=None)
 
 

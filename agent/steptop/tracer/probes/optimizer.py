@@ -38,8 +38,7 @@ def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if get_ident() == tracer.training_thread and not tracer.in_phase:
         if len(args) == 1 and not kwargs and (word := _words.get(id(optimizer))):
             return _stamp((perf_counter_ns(), word)) if tracer.plain_thread else tracer.mark(word)
-        if id(optimizer) not in parts.optimizers:
-            parts.remember(parts.optimizers, optimizer)
+        parts.remember(parts.optimizers, optimizer)
         closure = _closure(args, kwargs)
         which = id(optimizer) >> 4 & 0xFFFFFFFF
         word = _words[id(optimizer)] = marks.word(marks.OPTIMIZER, which << 1)
