@@ -16,10 +16,10 @@ from support.watching import watching
 GB = 10**9
 
 
-def recorded(folder, monkeypatch, overflows):
+def recorded(folder, monkeypatch, overflows, weights=GB):
     cuda = Cuda(monkeypatch)
-    cuda.total, cuda.allocated = 24 * GB, GB
-    model = cuda.model(0, 0, activations=3 * GB)
+    cuda.total, cuda.allocated = 24 * GB, weights
+    model = cuda.model(0, 0, activations=3 * weights)
     with watching(folder) as job:
         for x in DataLoader(torch.ones(320, 3), batch_size=32):
             model(x).backward()
@@ -43,3 +43,10 @@ async def test_after_an_error_it_shows_that_moment_and_no_larger_batch(tmp_path,
     async with showing(recorded(tmp_path, monkeypatch, overflows=True)) as screen:
         assert "for a batch of" not in await screen.press(str(TABS.index(SystemView) + 1))
         assert "when it ran out in forward" in await screen.press("enter")
+
+
+@in_event_loop
+async def test_a_toy_models_batch_is_not_scaled_up_without_end(tmp_path, monkeypatch):
+    source = recorded(tmp_path, monkeypatch, overflows=False, weights=GB // 1000)
+    async with showing(source, size=(120, 36)) as screen:
+        assert "for a batch of ~8,192" in await screen.press(str(TABS.index(SystemView) + 1))

@@ -1,5 +1,6 @@
 """The script's own step number, the first NaN and the post-mortem, on the screen."""
 
+import re
 from contextlib import closing
 
 import pytest
@@ -7,7 +8,9 @@ import pytest
 from steptop.protocol import entries as e
 from steptop_tui.sources import open_source
 from steptop_tui.sources.player import Player
-from support.exact_runs import TRAINING_MS, ExactRun
+from steptop_tui.views.epochs import EpochsView
+from steptop_tui.views.tabs import TABS
+from support.exact_runs import TRAINING_MS, ExactRun, steptop
 from support.screens import in_event_loop, showing
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "/w/data.py", line 9\nOSError: [b]cut'
@@ -73,3 +76,16 @@ async def test_the_failure_stands_above_every_view_and_opens(recording, size):
         text = await screen.press("e")
         assert "At /w/data.py:9, loading sample 7, around step 540." in text
         assert 'File "/w/data.py", line 9' in text
+
+
+@pytest.mark.parametrize("assumed", [False, True])
+@in_event_loop
+async def test_each_rate_of_assumed_samples_is_marked(tmp_path, assumed):
+    run = ExactRun().epoch([{"forward": 5, "backward": 5}] * 20)
+    run.add(e.LoopInfo(0, 1, 1, sizes_assumed=assumed)).save(path := tmp_path / "run.steptop")
+    rate = "~800" if assumed else "800"
+    assert f"Trained on {rate} samples" in steptop("report", path).stdout
+    async with showing(open_source([str(path)]), size=(160, 50)) as screen:
+        overview = await screen.press("1")
+        assert "Whole run" in overview and set(re.findall(r"(\S+) samples/s", overview)) == {rate}
+        assert f" {rate} " in await screen.press(str(TABS.index(EpochsView) + 1))

@@ -63,6 +63,11 @@ def samples_per_s(job: Job) -> float | None:
     return _rate([rank for _, rank in job.ranks], lambda loop: loop.samples)
 
 
+def are_samples_inferred(job: Job) -> bool:
+    loops = (loop for _, rank in job.ranks for loop in rank.loops.values())
+    return any(loop.samples_inferred for loop in loops if loop.kind == "train" and loop.samples)
+
+
 def tokens_per_s(job: Job) -> float | None:
     return _rate([rank for _, rank in job.ranks], tokens)
 

@@ -11,6 +11,7 @@ from steptop.protocol.entries import StepMemory
 
 SPARE = 0.15  # of the capacity is left alone: for fragmentation, workspaces and a longer batch
 UNSEEN = 1.5  # without a peak counter, a phase may go this far above its boundaries
+FARTHEST = 256  # times the present batch: one size says little of a far larger one
 
 
 @dataclass(frozen=True)
@@ -81,5 +82,6 @@ def _fitting(batch_size: int, step: StepMemory, peak: int, capacity: int, counte
     fitting = int(
         (capacity * (1 - SPARE) - fixed) / (per_batch * (1 if counted else UNSEEN)) * batch_size
     )
+    fitting = min(fitting, FARTHEST * batch_size)
     unit = max(1 << max(fitting.bit_length() - 3, 0), 1)  # no more digits than it deserves
     return max(fitting // unit * unit, batch_size)

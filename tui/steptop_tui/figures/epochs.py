@@ -28,6 +28,7 @@ class Epoch:
     teardown_us: int | None  # None while it runs
     total_us: int
     samples_per_s: float | None
+    samples_inferred: bool
     running: bool
     seen_us: int  # when it ended, or else began, on the first host's clock
     parts: Parts  # its steps, then the pause after it
@@ -65,6 +66,7 @@ def epochs(scope: Scope) -> Epochs | None:
                 teardown_us=None if running else epoch.teardown_us,
                 total_us=epoch.wall_us,
                 samples_per_s=per_second(epoch.samples, epoch.wall_us),
+                samples_inferred=loop.samples_inferred and bool(epoch.samples),
                 running=running,
                 seen_us=(epoch.ended_us or epoch.began_us) + scope.clock_offset_us,
                 parts=((STEPS, epoch.step_us), *after),

@@ -24,6 +24,7 @@ class WholeRun:
     budget: RunBudget
     samples_per_s: float | None
     tokens_per_s: float | None
+    samples_inferred: bool
     overhead_s: float | None
 
 
@@ -62,6 +63,7 @@ def overview(scope: Scope) -> Overview | None:
             budget.budget(scope.host, rank, scope.host.now_us),
             budget.samples_per_s(scope.job),
             budget.tokens_per_s(scope.job),
+            budget.are_samples_inferred(scope.job),
             budget.overhead_s(rank),
         ),
         ceiling=ceiling(rank, loop),

@@ -156,8 +156,15 @@ def budget_box(run: WholeRun, width: int) -> Block:
         for name, time_s in named
         if name in NOT_WORK and time_s > total_s / 200
     ]
-    rates = ((run.samples_per_s, "samples/s"), (run.tokens_per_s, "tokens/s"))
-    pace = [[text(units.number(rate)), dim(f" {unit}")] for rate, unit in rates if rate]
+    rates = (
+        (run.samples_per_s, run.samples_inferred, "samples/s"),
+        (run.tokens_per_s, True, "tokens/s"),
+    )
+    pace = [
+        [text(units.about(units.number(rate), rough)), dim(f" {unit}")]
+        for rate, rough, unit in rates
+        if rate
+    ]
     own = []
     if run.overhead_s is not None and total_s:
         own = [dim(f"steptop ~{units.duration(run.overhead_s)} ({run.overhead_s / total_s:.1%})")]

@@ -145,7 +145,7 @@ def _cells(epoch: Epoch, selected: bool, run: Summary) -> Cells:
         _teardown(epoch, run),
         units.duration_us(epoch.total_us),
         units.duration_us(_total(epoch.pause) if epoch.pause else None),
-        units.number(epoch.samples_per_s),
+        units.about(units.number(epoch.samples_per_s), epoch.samples_inferred),
         units.number(epoch.workers),
         units.number(epoch.batch_size),
     ]
