@@ -48,5 +48,5 @@ async def test_after_an_error_it_shows_that_moment_and_no_larger_batch(tmp_path,
 @in_event_loop
 async def test_a_toy_models_batch_is_not_scaled_up_without_end(tmp_path, monkeypatch):
     source = recorded(tmp_path, monkeypatch, overflows=False, weights=GB // 1000)
-    async with showing(source, size=(120, 36)) as screen:
+    async with showing(source, size=(160, 45)) as screen:
         assert "for a batch of ~8,192" in await screen.press(str(TABS.index(SystemView) + 1))
