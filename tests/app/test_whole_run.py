@@ -89,3 +89,16 @@ async def test_each_rate_of_assumed_samples_is_marked(tmp_path, assumed):
         overview = await screen.press("1")
         assert "Whole run" in overview and set(re.findall(r"(\S+) samples/s", overview)) == {rate}
         assert f" {rate} " in await screen.press(str(TABS.index(EpochsView) + 1))
+
+
+def test_the_report_says_batches_where_the_scripts_steps_are_updates(recording):
+    words = " ".join(steptop("report", recording).stdout.split())
+    assert "120 batches" in words and "3 to a step A batch takes" in words
+
+
+@in_event_loop
+async def test_the_epochs_pauses_count_an_evaluation_inside_an_epoch(tmp_path):
+    ExactRun().interrupted_epoch(40, 10, 200).save(path := tmp_path / "run.steptop")
+    async with showing(open_source([str(path)])) as screen:
+        shown = await screen.press(str(TABS.index(EpochsView) + 1))
+        assert re.search(r"evaluation .* 800 ms", shown) and "800 ms of it inside epochs" in shown

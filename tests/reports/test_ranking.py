@@ -88,3 +88,11 @@ def test_list_tells_runs_of_one_name_apart_and_finds_them():
     (found,) = json.loads(steptop("list", "TRAIN", "0.02", "--json").stdout)
     assert found["command"][-1] == "0.02"
     assert "No run has those words" in steptop("list", "resnet").stdout
+
+
+def test_a_ranking_names_the_spoilt_run_and_marks_assumed_samples(sweep, tmp_path):
+    run = ExactRun("odd").epoch([{"forward": 10, "backward": 10}] * 30)
+    run.add(e.Logged(0, 1, {"loss": float("nan")}), e.LoopInfo(0, 1, 1, sizes_assumed=True))
+    shown = steptop("compare", *sweep[:2], run.save(tmp_path / "odd.steptop")).stdout
+    assert "loss ends as NaN or infinity in this run" in shown
+    assert [line.split()[0] for line in shown.splitlines() if "~400" in line] == ["odd"]

@@ -48,9 +48,13 @@ def training_number(rank: RankState, nth: int) -> int:
     ahead = nth - sum(each.steps for each in trains)
     if ahead <= 0:
         return step_number(loop, max(loop.steps + ahead, 1))
-    # With accumulation, several steps share a number.
-    each, made = loop.numbers.count(loop.numbers[-1] - 1) or 1, loop.numbers.count(loop.numbers[-1])
-    return loop.numbers[-1] + (made + ahead - 1) // each
+    made = loop.numbers.count(loop.numbers[-1])
+    return loop.numbers[-1] + (made + ahead - 1) // accumulation(loop)
+
+
+def accumulation(loop: LoopState) -> int:
+    """How many of a loop's steps share a number, going by the latest number that is complete."""
+    return loop.numbers.count(loop.numbers[-1] - 1) or 1 if loop.numbers else 1
 
 
 def interpolated(points: list[tuple[int, int]], x: int) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean, median, stdev
@@ -68,7 +68,9 @@ class Throughput:
         return sum(self.step_s.values())
 
 
-def compare(before: Job, after: Job) -> Comparison:
+def compare(
+    before: Job, after: Job, names: Sequence[str] = ("the run before", "the run after")
+) -> Comparison:
     """The first of ``loops`` decides the verdict: training, if both have any, and a slower one."""
     runs = {"before": build_report(before), "after": build_report(after)}
     old, new = _paces(before), _paces(after)
@@ -86,7 +88,7 @@ def compare(before: Job, after: Job) -> Comparison:
     old_main, new_main = pairs[kinds[0]][0]
     was, now = _settings(runs["before"], old_main), _settings(runs["after"], new_main)
     old_words, new_words = arguments.differing([run.command or () for run in runs.values()])
-    reasons = list(_not_comparable(runs))
+    reasons = list(_not_comparable(dict(zip(names, runs.values(), strict=True))))
     return Comparison(
         before=compared_run(runs["before"]),
         after=compared_run(runs["after"]),
@@ -270,6 +272,7 @@ def _side(pace: Throughput, units: float, counted_work: bool) -> LoopSpeed:
         total_s=pace.total_s / units,
         estimated=bool(pace.loop.estimated_steps),
         steps_inferred=pace.loop.inferred,
+        samples_inferred=pace.loop.samples_inferred,
         other_programs_cpu=pace.load.others if pace.load else None,
         work=round(pace.loop.steps * units) if counted_work else None,
     )
@@ -277,16 +280,17 @@ def _side(pace: Throughput, units: float, counted_work: bool) -> LoopSpeed:
 
 def _not_comparable(runs: dict[str, Report]) -> Iterator[str]:
     """Why the difference between the runs says nothing about a change to the code."""
-    if runs["before"].id and runs["before"].id == runs["after"].id:
-        yield "before and after are the same run"
+    before, after = runs.values()
+    if before.id and before.id == after.id:
+        yield f"{' and '.join(runs)} are the same run"
     spoilt = {label: _not_finite(run) for label, run in runs.items()}
     for (label, run), other in zip(runs.items(), reversed(runs), strict=True):
         if run.stepped_aside:
-            yield f"steptop did not watch the run {label} to its end"
+            yield f"steptop did not watch {label} to its end"
         # A metric that is undefined in both runs does not change what either of them computes.
         names = (n for n in spoilt[label] if "loss" in n.lower() or n not in spoilt[other])
         if name := next(names, None):
-            yield f"{name} ends as NaN or infinity in the run {label}"
+            yield f"{name} ends as NaN or infinity in {label}"
 
 
 def _not_finite(run: Report) -> list[str]:

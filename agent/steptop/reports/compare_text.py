@@ -79,7 +79,11 @@ def _loop(loop: LoopChange, several: bool) -> Iterator[Block]:
         unit, old, new = "updates", 1 / old_s, 1 / new_s
     if before.samples_per_s and after.samples_per_s:
         unit, old, new = "samples", before.samples_per_s, after.samples_per_s
-    rows.append([f"{unit}/s", number(old), number(new), f"{new / old - 1:+.1%}"])
+    rates = (
+        about(number(rate), side.samples_inferred if unit == "samples" else side.steps_inferred)
+        for rate, side in ((old, before), (new, after))
+    )
+    rows.append([f"{unit}/s", *rates, f"{new / old - 1:+.1%}"])
     yield Table(["phase", "before", "after", "change"], rows)
 
 

@@ -35,6 +35,7 @@ class LoopSpeed(Struct):
     total_s: float
     estimated: bool
     steps_inferred: bool
+    samples_inferred: bool
     other_programs_cpu: float | None
     work: int | None  # steps or updates in all, where samples are unknown
 

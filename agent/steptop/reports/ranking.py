@@ -12,7 +12,7 @@ from steptop.reports.compare import Incomparable, compare, compared_run
 from steptop.reports.comparison import ComparedRun, Comparison, LoopSpeed
 from steptop.reports.document import Block, Heading, Table, as_text
 from steptop.reports.report import build_report
-from steptop.units import DASH, duration, number
+from steptop.units import DASH, about, duration, number
 
 SHOWN_LOGGED = 4
 
@@ -37,7 +37,7 @@ def rank_runs(baseline: Job, others: Sequence[Job]) -> list[RankedRun]:
     ranked = [RankedRun(itself.before, first, True, 1.0, itself.loops[0].before)]
     for job, own in zip(others, rest, strict=True):
         try:
-            found = compare(baseline, job)
+            found = compare(baseline, job, ("the baseline", "this run"))
         except Incomparable as error:
             ranked.append(RankedRun(compared_run(build_report(job)), own, error=str(error)))
         else:
@@ -58,7 +58,7 @@ def describe_ranking(ranked: Sequence[RankedRun]) -> str:
             row.run.id or DASH,
             *(row.arguments[name] or DASH for name in names),
             duration(row.run.duration_s),
-            *(number(row.speed.samples_per_s if row.speed else None) for _ in rates),
+            *(_rate(row.speed) for _ in rates),
             _speed(row),
             *(row.run.last_logged(name) for name in logged[:SHOWN_LOGGED]),
         ]
@@ -76,6 +76,12 @@ def describe_ranking(ranked: Sequence[RankedRun]) -> str:
         reasons += [] if row.run.status == "finished" else [f"its status is {row.run.status}"]
         blocks += [f"{row.run.id}: {'; '.join(reasons)}."] if reasons else []
     return as_text([*blocks, "To see why two differ: steptop compare ID ID"])
+
+
+def _rate(speed: LoopSpeed | None) -> str:
+    if speed is None or speed.samples_per_s is None:
+        return DASH
+    return about(number(speed.samples_per_s), speed.samples_inferred)
 
 
 def _speed(row: RankedRun) -> str:

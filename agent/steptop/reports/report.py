@@ -14,6 +14,7 @@ from steptop.model.data_parts import data_parts
 from steptop.model.failure import failure
 from steptop.model.job import Job
 from steptop.model.memory import device_use
+from steptop.model.numbering import accumulation
 from steptop.model.profile import compute
 from steptop.model.progress import job_progress
 from steptop.model.state import HostState, Line, LoopState, PassState, RankState, Times
@@ -180,6 +181,7 @@ def _loop(host: HostState, rank: RankState, loop: LoopState) -> schema.LoopRepor
         others=loop.others,
         samples=loop.samples,
         optimizer_steps=_optimizer_steps(rank, loop),
+        accumulation=accumulation(loop),
         phases=_phases(loop.phases),
         passes=[_epoch(epoch) for epoch in metrics.passes_of(rank, loop)],
         workers=_workers(loop),

@@ -139,6 +139,7 @@ class LoopReport(Struct):
     samples: int | None
     samples_inferred: bool
     optimizer_steps: int | None
+    accumulation: int
     phases: dict[str, PhaseReport]
     passes: list[EpochReport]
     workers: list[WorkerReport]

@@ -67,7 +67,7 @@ class RunCommand(click.Command):
     "--profile-at",
     type=click.IntRange(5),
     metavar="STEP",
-    help="Capture five steps with torch.profiler, from this training step on.",
+    help="Capture five steps with torch.profiler, from this training batch on.",
 )
 @click.option(
     "--on-alert",

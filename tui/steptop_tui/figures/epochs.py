@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 from steptop.model.metrics import passes_of, per_second
-from steptop.model.steps import EVALUATION
+from steptop.model.steps import EVALUATION, interruptions_us
 from steptop.protocol import phases
 from steptop_tui.figures.charts import Trends, history
 from steptop_tui.figures.scope import Scope, loop_name
@@ -42,7 +43,8 @@ class Epochs:
     loop: str
     where: str | None
     epochs: tuple[Epoch, ...]
-    paused: Parts  # all pauses together
+    paused: Parts  # all pauses together, those inside epochs too
+    inside_us: int
     history: Trends
 
 
@@ -74,7 +76,11 @@ def epochs(scope: Scope) -> Epochs | None:
             )
         )
     where = scope.host.where(loop.site)
-    return Epochs(loop_name(rank, loop), where, tuple(rows), _split(loop.paused_us), history(loop))
+    inside_us = Counter(interruptions_us(rank, loop))
+    paused = _split(inside_us + Counter(loop.paused_us))
+    return Epochs(
+        loop_name(rank, loop), where, tuple(rows), paused, inside_us.total(), history(loop)
+    )
 
 
 def _split(pause_us: dict[str, int]) -> Parts:

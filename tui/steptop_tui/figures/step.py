@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from steptop.model import latest, metrics
+from steptop.model.numbering import accumulation
 from steptop.model.state import LoopState, RankState
 from steptop.model.steps import away_us, step_cost_us
 from steptop.protocol import phases
@@ -92,13 +93,8 @@ def average_step(rank: RankState, loop: LoopState, whole: bool) -> StepFigures |
         host_only=host_only,
         partly_timed=bool(rank.info.other_devices) or (rank.on_device and some_untimed),
         on_device=rank.on_device,
-        accumulates=_accumulates(loop),
+        accumulates=accumulation(loop),
     )
-
-
-def _accumulates(loop: LoopState) -> int:
-    """By the latest number that is complete."""
-    return loop.numbers.count(loop.numbers[-1] - 1) or 1 if loop.numbers else 1
 
 
 def _with_pauses_per_s(rank: RankState, loop: LoopState) -> float | None:

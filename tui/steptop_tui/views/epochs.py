@@ -65,7 +65,7 @@ class EpochsView(View[Epochs]):
         return epochs(scope)
 
     def draw(self, figures: Epochs, area: Area) -> Block:
-        paused = any(_total(epoch.pause) for epoch in figures.epochs)
+        paused = bool(figures.inside_us) or any(_total(epoch.pause) for epoch in figures.epochs)
         width, room = area.width, area.height - _PAUSES_HEIGHT * paused
         low = max(len(figures.epochs) + 3, 6)
         low = min(low, room * 2 // 3) if room >= 24 else low if room - low >= SMALLEST[1] else room
@@ -77,7 +77,7 @@ class EpochsView(View[Epochs]):
         after = f"Pause after epoch {chosen.number}" if chosen else "Pause"
         pauses = beside(
             _pause_box(after, chosen.pause if chosen else (), left),
-            _pause_box("All pauses", figures.paused, right),
+            _pause_box("All pauses", figures.paused, right, figures.inside_us),
         )
         return [
             *table,
@@ -151,7 +151,7 @@ def _cells(epoch: Epoch, selected: bool, run: Summary) -> Cells:
     ]
 
 
-def _pause_box(title: str, pause: Parts, area: Area) -> Block:
+def _pause_box(title: str, pause: Parts, area: Area, inside_us: int = 0) -> Block:
     if not pause:
         detail = "No epoch followed." if area.run.status else "Known when the next epoch begins."
         return message_box(title, "", detail, area.width, area.height)
@@ -162,4 +162,6 @@ def _pause_box(title: str, pause: Parts, area: Area) -> Block:
         table.row([part, bar(part, us / (total_us or 1), length, area.look), units.duration_us(us)])
         for part, us in pause
     ]
-    return box(title, rows, area.width, area.height, corner=[text(units.duration_us(total_us))])
+    corner = [text(units.duration_us(total_us))]
+    foot = [dim(f"{units.duration_us(inside_us)} of it inside epochs")] if inside_us else []
+    return box(title, rows, area.width, area.height, corner=corner, foot=foot)

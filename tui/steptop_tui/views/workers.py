@@ -149,6 +149,8 @@ def _loader_box(figures: LoaderFigures, width: int) -> Block:
         "prefetch_factor": loader.prefetch_factor,
         "pin_memory": loader.pin_memory,
     }
+    if not loader.num_workers:  # these two then mean nothing
+        del settings["persistent_workers"], settings["prefetch_factor"]
     parts = [[dim(f"{name}="), text(setting)] for name, setting in settings.items()]
     parts += [[text(loader.start_method)]] if loader.start_method else []
     parts += [] if loader.in_order else [[dim("in_order="), text(False)]]

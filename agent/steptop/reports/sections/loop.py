@@ -34,23 +34,30 @@ _IDLE_CAUSES = {
 def heading(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
     place = f" at {short_place(loop.where)}" if loop.where else ""
     name = "Others" if loop.others else f"{loop.kind.capitalize()} loop{place}"
-    steps = about(counted(loop.steps, "step"), loop.steps_inferred)
+    steps = about(counted(loop.steps, *_unit(loop)), loop.steps_inferred)
     noun = ("pass", "passes") if loop.kind == "eval" else ("epoch", "epochs")
     if loop.dataset or loop.pass_count > 1:  # without a loader, nothing shows where an epoch ends
         steps += f" in {counted(loop.pass_count, *noun)}"
+    if loop.accumulation > 1:
+        steps += f", {loop.accumulation} to a step"
     yield Heading(f"{name} on {rank.device}: {steps}")
     step, speed = loop.step_s, []
     if step.mean is not None:
         times_s = (("p95", step.p95 or 0), ("first", step.first or 0))
         longer = [f"{key} {duration(s)}" for key, s in times_s if s > LONGER * step.mean]
         spread = f" ({', '.join(longer)})" if longer else ""
-        speed.append(f"A step takes {duration(step.mean)}{spread}.")
+        speed.append(f"A {_unit(loop)[0]} takes {duration(step.mean)}{spread}.")
     if loop.samples_per_s:
         speed.append(
             f"{about(number(loop.samples_per_s), loop.samples_inferred)} samples/s overall."
         )
     if speed:
         yield " ".join(speed)
+
+
+def _unit(loop: LoopReport) -> tuple[str, str]:
+    """As on the screen: where the script's own steps are updates, ours are called batches."""
+    return ("batch", "batches") if loop.accumulation > 1 else ("step", "steps")
 
 
 def phase_costs(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
@@ -63,7 +70,7 @@ def phase_costs(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
         row = [name, mark + duration(times.cost_s), share(part)]
         row.append(DASH if each_s is None else mark + duration(each_s))
         rows.append([*row, duration(times.host_s)] if both_clocks else row)
-    header = ["phase", "host time" if untimed else "cost", "share", "a step"]
+    header = ["phase", "host time" if untimed else "cost", "share", f"a {_unit(loop)[0]}"]
     yield Table([*header, "host time"] if both_clocks else header, rows)
     yield from lines_table(loop.lines, loop.wall_s)
 
@@ -80,7 +87,8 @@ def epochs(rank: RankReport, loop: LoopReport) -> Iterator[Block]:
     ]
     if len(rows) > SHOWN_EPOCHS:
         rows[SHOWN_EPOCHS // 2 : -SHOWN_EPOCHS // 2] = [["...", *[""] * 7]]
-    header = ["epoch", "workers", "batch", "steps", "startup", "a step", "teardown", "total"]
+    one, many = _unit(loop)
+    header = ["epoch", "workers", "batch", many, "startup", f"a {one}", "teardown", "total"]
     yield Table(header, rows)
 
 

@@ -16,7 +16,7 @@ _FIELDS = (
     Field("code"), Field("host", units.duration_us), Field("call"), Field("phase"),
 )  # fmt: skip
 _TERMS = (
-    ("lines", "Lines outside the model and the loader, found by sampling the stack about 50 times "
+    ("lines", "Lines outside the model and the loader, found by sampling the stack 10 to 50 times "
      "a second. The figures cover the whole run."),
     ("copy", "The line copies to the device. Its host time may be a wait for earlier work."),
     ("read-back", "It reads from the device, as .item() does, and so waits for it."),

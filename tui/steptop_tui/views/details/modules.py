@@ -26,7 +26,7 @@ _TERMS = (
     ("(outside modules)", "Backward of operations that no module made, such as a loss function."),
 )  # fmt: skip
 _LINE_TERMS = (
-    ("lines in the model", "Found by sampling the stack about 50 times a second, so they are host "
+    ("lines in the model", "Found by sampling the stack 10 to 50 times a second, so they are host "
      "time. A module's lines are those of its class, summed over all modules of that class."),
 )  # fmt: skip
 _WASTE = {
