@@ -31,14 +31,18 @@ def accelerators():
     return [kind for kind in ("cuda", "mps", "xpu") if is_available(kind)]
 
 
+def can_simulate():
+    return hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+
+
 def pick_device(wanted=None, otherwise="sim"):
     name = wanted or next(iter(accelerators()), otherwise)
     kind = name.partition(":")[0]
     if kind == "sim":
-        if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+        if not can_simulate():
             sys.exit(
-                f"Without a GPU, this demo needs a newer torch than {torch.__version__}. "
-                "The demos resnet and teardown run on any."
+                f"Without a GPU, this demo needs a newer torch than {torch.__version__}, such as "
+                "2.14. The demos starved, teardown and resnet run on any."
             )
         import simdevice  # noqa: F401 (registers the device)
 

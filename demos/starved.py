@@ -19,7 +19,7 @@ warnings.filterwarnings("ignore", "This DataLoader will create")
 
 if __name__ == "__main__":
     args = hardware.options(__doc__, seconds=40)
-    device = hardware.pick_device(args.device)
+    device = hardware.pick_device(args.device, "sim" if hardware.can_simulate() else "cpu")
     rows, width = hardware.batch_shape(device, STEP_S)
     loader = DataLoader(
         hardware.Batches(args.seconds / READ_S / 2, rows, READ_S),

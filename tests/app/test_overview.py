@@ -8,9 +8,11 @@ import pytest
 from steptop.protocol import entries as e
 from steptop_tui.drawing.theme import Theme
 from steptop_tui.figures.charts import Chart, Trends, logged_charts
+from steptop_tui.figures.timeline import StepMark
 from steptop_tui.sources import open_source
 from steptop_tui.views.charts import chart_box, history_box
-from support.exact_runs import TRAINING_MS, ExactRun
+from steptop_tui.views.lanes import Window, step_marks
+from support.exact_runs import TRAINING_MS, ExactRun, steptop
 from support.screens import AsIfLive, in_event_loop, in_state, showing
 from support.traces import SimulatedTrace
 
@@ -111,3 +113,21 @@ async def test_a_trace_shows_no_readings_that_it_lacks(tmp_path):
     async with showing(open_source([str(tmp_path / "trace.json")]), (160, 45)) as screen:
         text = await screen.press("5")
         assert "by torch.profiler" in text and "pid" not in text and "threads" not in text
+
+
+@in_event_loop
+async def test_a_spike_that_a_mean_hides_is_told_at_its_true_height(tmp_path):
+    run = ExactRun()
+    for step in range(400):
+        logged = e.Logged(0, run.now_us, {"loss": 1000.0 if step == 77 else 1.0})
+        run.stretch(TRAINING_MS, logged, step=True, loop=1)
+    path = run.save(tmp_path / "run.steptop")
+    assert "the highest was 1000" in steptop("report", path, "--html").stdout
+    async with showing(open_source([str(path)])) as screen:
+        assert "▲ 1000" in await screen.refresh()
+
+
+def test_a_steps_number_is_never_cut_short_in_the_timeline():
+    step = StepMark(90, 100, "train", 250, None)
+    for columns, shown in ((20, "│─"), (40, "│250")):
+        assert lines([step_marks([step], Window(0, 100, columns), step)])[0].strip() == shown

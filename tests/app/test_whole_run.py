@@ -84,7 +84,7 @@ async def test_each_rate_of_assumed_samples_is_marked(tmp_path, assumed):
     run = ExactRun().epoch([{"forward": 5, "backward": 5}] * 20)
     run.add(e.LoopInfo(0, 1, 1, sizes_assumed=assumed)).save(path := tmp_path / "run.steptop")
     rate = "~800" if assumed else "800"
-    assert f"Trained on {rate} samples" in steptop("report", path).stdout
+    assert f" {rate} samples/s overall" in steptop("report", path).stdout
     async with showing(open_source([str(path)]), size=(160, 50)) as screen:
         overview = await screen.press("1")
         assert "Whole run" in overview and set(re.findall(r"(\S+) samples/s", overview)) == {rate}

@@ -36,7 +36,7 @@ class Parsed(HTMLParser):
 def test_the_page_has_the_findings_then_the_charts_then_the_figures(tmp_path):
     path = ExactRun().epoch([STARVED_MS] * 50).save(tmp_path / "run.steptop")
     shown = Parsed(steptop("report", path, "--html").stdout)
-    order = ["finished in", "input-bound (", "loss", "Step time by phase", "Train loop", "Setting"]
+    order = ["finished in", "input-bound (", "loss", "Step time by phase", "Train loop", "ran with"]
     places = [shown.text.index(words) for words in order]
     assert places == sorted(places)
     heights = [float(rect["height"]) for rect in shown.all("rect")[:4]]

@@ -9,6 +9,7 @@ from steptop.model.job import Job
 from steptop.protocol import entries as e
 from steptop.reports.report import report
 from steptop.reports.text import markdown, summary
+from steptop.system.paths import data_dir
 from steptop_tui.figures import run as run_snapshot
 from steptop_tui.figures.scope import Choice, choose
 from support.exact_runs import TRAINING_MS, ExactRun, steptop
@@ -221,3 +222,10 @@ def test_no_findings_is_said_only_where_the_rules_could_judge():
     assert words(ExactRun().epoch([TRAINING_MS] * 99)).endswith("No findings")
     short = words(ExactRun().epoch([TRAINING_MS] * 3))
     assert "Not judged" in short and "No findings" not in short
+
+
+def test_a_mistyped_name_and_a_page_without_a_redirection_get_a_hint():
+    (folder := data_dir()).mkdir()
+    ExactRun("before").epoch([TRAINING_MS] * 3).save(folder / "before.steptop")
+    assert "did you mean 'before'?" in steptop("report", "befor").stderr
+    assert "write `> out.html`" in steptop("report", "before", "--html", "out.html").stderr

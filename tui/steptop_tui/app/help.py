@@ -17,6 +17,9 @@ from steptop_tui.views.base import Area, View
 _KEYS_WIDTH = 58
 _EVERYWHERE = (
     ("-", "An unknown figure. It is never shown as zero."),
+    ("left", "For the whole run where a framework, a scheduler or a tqdm bar around the epochs "
+     "gives a total. Otherwise it is this epoch's."),
+    ("behind", "How old the figures of a live run are."),
     ("scrubber", "The whole run: ● is the moment shown, ┼ begins an epoch, and ! a finding. Click "
      "it to go there."),
 )  # fmt: skip

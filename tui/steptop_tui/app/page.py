@@ -176,7 +176,9 @@ def _ending(run: Summary) -> Row:
         took = units.duration(run.elapsed_s)
         return [text(f" A trace of {took}. Its times include the profiler's overhead.")]
     if run.status == "finished":
-        return [text(f" The job finished after {units.duration(run.elapsed_s)}.", "good")]
+        spoilt = any(one.severity == "critical" and not one.resolved for one in run.findings)
+        words = f" The job finished after {units.duration(run.elapsed_s)}."
+        return [text(words, "" if spoilt else "good")]
     if run.status == "ended":
         return [text(f" The job ended after {units.duration(run.elapsed_s)}; how is unknown.")]
     if run.status == "truncated":
@@ -247,9 +249,9 @@ def _footer(controls: Controls, width: int) -> Row:
     playback = controls.frame.playback
     age: Row = []
     if playback.link in ("live", "disconnected") and playback.following:
-        age = [dim("data <2 s old ")]
+        age = [dim("<2 s behind ")]
         if playback.age_s >= STALE_S:
-            age = [text(f"data {units.clock(playback.age_s)} old ", "warning bold")]
+            age = [text(f"{units.clock(playback.age_s)} behind ", "warning bold")]
     if controls.closes_in_s is not None:
         age = [text(f"closing in {controls.closes_in_s:>2} s; any key stays ", "warning bold")]
     keys = [key for key in controls.offered() if key.hint and controls.holds(key.hint_when)]

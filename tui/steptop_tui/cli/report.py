@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 
 import click
 
@@ -45,6 +46,8 @@ def command(
         raise Failure("choose one of --json, --markdown and --html")
     if not (runs or ssh or via):
         raise Failure("name a recording or a run; `steptop list` shows them")
+    if as_html and runs[1:] and runs[-1].endswith(".html"):
+        raise Failure(f"the page goes to standard output: write `> {shlex.quote(runs[-1])}`")
     hosts = load_hosts(runs, ssh, via)
     if as_json:
         click.echo(json.dumps(report(hosts), indent=2, allow_nan=False))

@@ -21,7 +21,8 @@ body { max-width: 50rem; margin: 2rem auto; padding: 0 1rem; background: var(--p
   color: var(--text); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
 h1 { font-size: 1.45rem }
 h2 { font-size: 1.15rem; margin-top: 2rem; border-bottom: 1px solid var(--border) }
-h3 { font-size: 1rem; margin: 1.4rem 0 0; color: var(--accent) }
+h3 { font-size: .85rem; margin: 1.4rem 0 0; color: var(--accent) }
+h3 + p { font-size: 1.05rem; font-weight: 600; margin-top: 0 }
 h3.warning { color: var(--warning) }
 h3.critical { color: var(--critical) }
 p { margin: .4rem 0 }
@@ -34,6 +35,7 @@ th { color: var(--dim); font-weight: normal; border-bottom: 1px solid var(--bord
 figure { margin: 1rem 0; break-inside: avoid }
 figcaption { font-weight: 600 }
 svg text { fill: var(--dim); font-size: 12px }
+@media (max-width: 34rem) { svg { overflow: visible } svg text { font-size: 24px } }
 svg .flag { fill: var(--critical) }
 .grid { stroke: var(--border); stroke-width: .5 }
 .line { fill: none; stroke: var(--accent); stroke-width: 2; stroke-linecap: round;

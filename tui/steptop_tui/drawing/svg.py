@@ -35,12 +35,14 @@ def line_chart(chart: Chart) -> str:
     levels = {0: low, 0.5: low / 2 + high / 2, 1: high} if high > low else {0.5: low}
     ticks = {at: f"{value:.4g}" for at, value in levels.items() if finite}
     bad = units.counted(chart.not_finite, "time")
-    note = f"× NaN or infinite, {bad}" if chart.not_finite else ""
+    notes = [f"× NaN or infinite, {bad}"] if chart.not_finite else []
+    if chart.readings > 1 and chart.highest is not None:
+        notes.append(f"means of {chart.readings:,} readings; the highest was {chart.highest:.4g}")
     ends = [
         f"step {end:,.0f}" if chart.axis == "step" else units.clock(end)
         for end in (chart.first, chart.last)
     ]
-    return _figure(chart.name, ticks, ends, marks, note)
+    return _figure(chart.name, ticks, ends, marks, ". ".join(notes))
 
 
 def phase_chart(title: str, trends: Trends, estimated: bool) -> str:

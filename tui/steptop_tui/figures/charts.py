@@ -36,6 +36,8 @@ class Chart:
     estimated: bool = False
     places: tuple[float, ...] = ()  # of the values along the axis, from 0 to 1; else even
     change: tuple[float, float] | None = None  # the means of the first and the latest values
+    readings: int = 1  # that each value is the mean of
+    highest: float | None = None  # of the readings
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,12 @@ def _logged_chart(rank: RankState, name: str, numbers: list[tuple[int, int]]) ->
     series = rank.logged[name]
     if (chart := series_chart(name, "number", series)) is None:
         return None
-    chart = replace(chart, not_finite=learning.not_finite_count(rank, name))
+    chart = replace(
+        chart,
+        not_finite=learning.not_finite_count(rank, name),
+        readings=series.width,
+        highest=max((point.high for point in series.coarse if point.count), default=None),
+    )
     if rank.found.get(name, 1) > 1:
         chart = replace(chart, name=f"{name}, {learning.source(rank, name)}")
     if name == LOSS:

@@ -4,6 +4,7 @@ directory."""
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 import socket
 from collections.abc import Iterator
@@ -132,7 +133,9 @@ def _not_found(wanted: str | None, known: list[FoundRun]) -> str:
     if not known and (users := _other_users()):
         hint = f"; for another user's job, be that user, as by `docker exec -i -u {users[0]} NAME`"
     if wanted:
-        return f"there is no file or run named {wanted!r}; `steptop list` shows the runs{hint}"
+        close = difflib.get_close_matches(wanted, {run.name for run in known} - {wanted}, n=1)
+        then = f"did you mean {close[0]!r}?" if close else "`steptop list` shows the runs"
+        return f"there is no file or run named {wanted!r}; {then}{hint}"
     if known:
         return f"no run is live; the latest was {known[-1].name}: `steptop replay {known[-1].id}`"
     return f"no run is live; start one with `steptop run train.py`, or try `steptop demo`{hint}"

@@ -26,7 +26,7 @@ _HUGE = 1e300
 _OUTLIER = 4  # times as far from the lowest value as nine in ten are
 CLIPPED = ("▲", "warning bold")
 CLIPPED_TERM = ("▲", "A value above the chart's top, cut off so that it does not flatten the rest. "
-                "The bottom edge gives the highest.")  # fmt: skip
+                "The bottom edge gives the highest, which a mean may hide.")  # fmt: skip
 
 
 def round_up(amount: float) -> float:
@@ -65,7 +65,8 @@ def chart_box(chart: Chart, width: int, height: int) -> Block:
     rows = [
         [dim(label), Styled("│", "border"), *row] for label, row in zip(labels, plot, strict=True)
     ]
-    foot = [dim(first), *_peak(known[-1], high, chart.unit)]
+    highest = known[-1] if chart.highest is None else chart.highest
+    foot = [dim(first), *_peak(highest, high, chart.unit)]
     return box(title, rows, width, height, corner=latest, foot=foot, foot_corner=[dim(last)])
 
 

@@ -21,7 +21,7 @@ from steptop_tui.views.charts import SMALLEST, history_box
 from steptop_tui.views.numbers import place
 
 _COLUMNS = (
-    Column("epoch", 6), Column("start-up", 8), Column("batches", 7), Column("per batch", 9),
+    Column("epoch", 6), Column("startup", 8), Column("batches", 7), Column("per batch", 9),
     Column("teardown", 8), Column("total", 11), Column("pause after", 11),
     Column("samples/s", 9), Column("workers", 7), Column("size", 5),
 )  # fmt: skip
@@ -38,7 +38,7 @@ class EpochsView(View[Epochs]):
     opens = "go there"
     terms = (
         ("epoch", "One run through the loader, however it ends. Enter winds back to its end."),
-        ("start-up", "Starting the workers, up to their first batch."),
+        ("startup", "Starting the workers, up to their first batch."),
         ("per batch", "The loop's mean time for one. size is the loader's batch size."),
         ("teardown", "Waiting for the workers to exit. In the running epoch it is to come."),
         ("total", "The epoch's own time, without loops nested in it. samples/s is over this time."),

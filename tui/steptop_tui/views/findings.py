@@ -39,7 +39,8 @@ def findings_height(area: Area) -> int:
 
 def _no_findings(run: Summary, width: int) -> list[Row]:
     if run.status in ("failed", "killed"):
-        return wrapped("None explains the failure. The Output view has the script's words.", width)
+        more = "e shows the post-mortem." if run.failure else "The Output view may say more."
+        return wrapped(f"No finding explains the failure. {more}", width)
     if run.not_judged:
         lead = text("Not judged: " if run.status else "Not judged yet: ", "bold")
         return wrapped(" ".join(run.not_judged), width, "dim", [lead])

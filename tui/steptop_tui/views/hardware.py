@@ -143,7 +143,10 @@ def _host_facts(system: SystemReading, threads: int, width: int) -> list[Fact]:
         ("memory", _metered(out_of(*memory), *memory, width)),
         ("shm", _metered(out_of(*shm), *shm, width)),
         ("reads", value(system.read_per_s, "bytes/s")),
-        ("free", units.size(system.memory_available)),
+        (
+            "free",
+            units.size(system.memory_available) + " of memory" * bool(system.memory_available),
+        ),
         ("machine", with_unit(system.machine_cpu, " cores busy", 1)),
         ("threads", queued if len(queued) <= width else f"{threads} in torch"),
     ]

@@ -79,6 +79,7 @@ def step_marks(steps: Sequence[StepMark], window: Window, chosen: StepMark | Non
         begins_here = window.start_us <= step.start_us and x + len(label) <= window.columns
         if step is chosen:
             length = round(window.column(step.end_us)) - x
+            label = label if x + len(label) <= window.columns else "│"  # 250 must not read as 2
             label = label.ljust(length, "─")[: window.columns - x]
             cells[x : x + len(label)] = [(character, "accent bold") for character in label]
         elif begins_here and x >= free:

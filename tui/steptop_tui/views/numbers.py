@@ -46,3 +46,7 @@ def place(where: str | None, most: int = 28) -> str:
     """``train.py:41`` for a whole path and line."""
     name = (where or "").rpartition("/")[2]
     return name if len(name) <= most else "…" + name[1 - most :]
+
+
+def about_us(time_us: float) -> str:
+    return f"~{units.duration_us(time_us)}"

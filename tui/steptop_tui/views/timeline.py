@@ -208,8 +208,9 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
     columns = [Column("", 15, False), Column("cost", 8)]
     columns += [Column("host", 8), Column("idle", 8)] if on_device else []
     room = area.width - FRAME - table_width(columns) - 2
-    length = room - 26 if room >= 36 else 0
-    columns += [Column("line", 24 if length else room, False)] if room >= 10 else []
+    has_lines = room >= 10 and any(span.where for span in spans)
+    length = (room - 26 if room >= 36 else 0) if has_lines else room * (room >= 10)
+    columns += [Column("line", 24 if length else room, False)] if has_lines else []
     columns += [Column("share", length, False)] if length else []
     table = RowTable(columns, area.width - FRAME)
     rows = [table.row(table.headings())]
@@ -221,7 +222,8 @@ def _step_box(step: StepMark | None, figures: Timeline, area: Area) -> Block:
         idle = units.duration_us(span.idle_us)
         if on_device:
             cells += [units.duration_us(span.host_us), f"~{idle}" if span.idle_us else idle]
-        rows.append(table.row([*cells, [dim(place(span.where, min(room, 24)))], share]))
+        cells += [[dim(place(span.where, min(room, 24)))]] if has_lines else []
+        rows.append(table.row([*cells, share]))
     title = [text(f"Step {step.number}", "bold"), dim(f" {step.loop}")]
     corner = [text(mark + units.duration_us(cost_us), "bold")]
     foot = [text(why, "accent")] if on_device and (why := _reading(spans, cost_us)) else []

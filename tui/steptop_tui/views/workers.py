@@ -44,7 +44,7 @@ class WorkersView(View[LoaderFigures]):
         ("demand", "Batches a second that the loop would take if it never waited for data."),
         ("wait", "The cost of the data phase, each step."),
         ("ready", "Batches that wait in the queue, out of those it can hold."),
-        ("slow samples", "Indices that stood out in their batch, with their longest time."),
+        ("slow indices", "Samples that stood out in their batch, with their longest time."),
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -155,7 +155,7 @@ def _loader_box(figures: LoaderFigures, width: int) -> Block:
     parts += [[text(loader.start_method)]] if loader.start_method else []
     parts += [] if loader.in_order else [[dim("in_order="), text(False)]]
     slow = [[text(f"{n} ({units.duration_us(us)})")] for n, _, us in figures.slow_samples]
-    foot = [dim("slow samples "), *joined(slow, width - 18)] if slow else []
+    foot = [dim("slow indices "), *joined(slow, width - 18)] if slow else []
     return box(title, flowed(parts, width - FRAME), width, _SUMMARY_HEIGHT, foot=foot)
 
 

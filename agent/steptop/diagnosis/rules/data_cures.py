@@ -102,8 +102,8 @@ def cure(case: RuleContext, part: DataPart) -> Cure | None:
     words = f"{part.name} {case.code(part.site)} {case.code(part.inner)}"
     if part.kind in (kinds.READING, kinds.DECODING, kinds.LINE) and (part.blocked or 0) > 0.5:
         return Cure(
-            "If that part waits for a disk or the network, copy the data to a local disk, "
-            "or pack many samples into one file.",
+            "If samples wait for a disk or the network, copy them to a local disk, "
+            "or pack many into one file.",
             "A copy takes disk space, and packed samples are shuffled less freely.",
         )
     known = (cure for kind, sign, cure in _CURES if kind == part.kind and re.search(sign, words))

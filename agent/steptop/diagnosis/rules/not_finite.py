@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from steptop import units
 from steptop.diagnosis.finding import Finding
 from steptop.diagnosis.rules.base import rule
 from steptop.diagnosis.rules.context import RuleContext
@@ -59,7 +58,7 @@ def _cause(first: NotFinite) -> str:
     listed = ", ".join(map(str, first.indices[:SHOWN_INDICES]))
     hidden = len(first.indices) - SHOWN_INDICES
     more = f" and {hidden:,} more" if hidden > 0 else ""
-    return f"{skipped}That batch had {units.counted(len(first.indices), 'sample')}: {listed}{more}."
+    return f"{skipped}That batch's samples, by their index in the dataset: {listed}{more}."
 
 
 def _checkpoint(case: RuleContext, first: NotFinite) -> tuple[Save | None, str]:

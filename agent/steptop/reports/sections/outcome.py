@@ -164,7 +164,7 @@ def setting(run: Report) -> Iterator[Block]:
     if run.settings.ignore:
         rows.append(["ignored rules", ", ".join(run.settings.ignore)])
     rows += [[rule, f"{limit}"] for rule, limit in run.settings.thresholds.items()]
-    yield Heading("Setting")
+    yield Heading("What it ran with")
     if run.command:
         yield Code(shlex.join(run.command))
     yield Table(["what", "value"], rows, (0, 1))

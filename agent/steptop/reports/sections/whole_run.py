@@ -73,10 +73,11 @@ def time_spent(run: Report, rank: RankReport) -> Iterator[Block]:
 
 
 def pace(run: Report, rank: RankReport) -> Iterator[str]:
-    trained = (loop for each in run.ranks for loop in each.loops if loop.kind == "train")
+    trained = [loop for each in run.ranks for loop in each.loops if loop.kind == "train"]
     inferred = any(loop.samples_inferred for loop in trained)
     rates = ((run.samples_per_s, inferred, "samples"), (run.tokens_per_s, True, "tokens"))
-    if known := [f"{about(number(rate), rough)} {unit}" for rate, rough, unit in rates if rate]:
+    known = [f"{about(number(rate), rough)} {unit}" for rate, rough, unit in rates if rate]
+    if known and len(trained) > 1:  # a single loop has given its own
         paused = run.budget and (run.budget.eval_s or run.budget.checkpoint_s)
         counting = ", counting evaluation and saving" if paused else ""
         yield f"Trained on {' and '.join(known)} a second{counting}."

@@ -9,15 +9,15 @@ from steptop.protocol import phases
 from steptop_tui.figures.code import CodeLine, top_lines
 from steptop_tui.figures.scope import Scope
 from steptop_tui.views.detail import ANY_BAR, Field, Item, Path, Sheet, detail
-from steptop_tui.views.numbers import place
+from steptop_tui.views.numbers import about_us, place
 
 _FIELDS = (
-    Field("cost", units.duration_us), Field("share", units.share, bar=True), Field("line"),
-    Field("code"), Field("host", units.duration_us), Field("call"), Field("phase"),
+    Field("cost", about_us), Field("share", units.share, bar=True), Field("line"),
+    Field("code"), Field("host", about_us), Field("call"), Field("phase"),
 )  # fmt: skip
 _TERMS = (
-    ("lines", "Lines outside the model and the loader, found by sampling the stack 10 to 50 times "
-     "a second. The figures cover the whole run."),
+    ("lines", "Found by sampling the stack 10 to 50 times a second, so they are estimates. A "
+     "loader's lines share the wait for data. The figures cover the whole run."),
     ("copy", "The line copies to the device. Its host time may be a wait for earlier work."),
     ("read-back", "It reads from the device, as .item() does, and so waits for it."),
     ("waiting", "It sleeps, or is blocked on a lock, a queue or a socket."),
@@ -25,7 +25,11 @@ _TERMS = (
 )  # fmt: skip
 # These have tables of their own.
 _LOOKED_INTO = (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER, phases.COMMUNICATION)
-_QUEUED = " A non-blocking copy counts as other until a closer look has timed it."
+_ON_CPU = " Time inside torch's backward and optimizer has no line."
+_ON_DEVICE = (
+    " The model's are under its bars. "
+    "A non-blocking copy counts as other until a closer look has timed it."
+)
 
 
 @detail("Its lines", under=[ANY_BAR], terms=_TERMS, order=1)
@@ -48,7 +52,7 @@ def in_step(scope: Scope, path: Path) -> Sheet | None:
     if not (found := top_lines(scope)):
         return None
     note = f"In each step of {found.loop}."
-    return _sheet(scope, found.in_step, note + _QUEUED if found.on_device else note)
+    return _sheet(scope, found.in_step, note + (_ON_DEVICE if found.on_device else _ON_CPU))
 
 
 @detail("Between steps", under=[ANY_BAR], terms=_TERMS, order=3)

@@ -12,7 +12,7 @@ from steptop.protocol import phases
 from steptop.protocol.entries import AROUND, DENSE, UNUSED
 from steptop_tui.figures.scope import Scope
 from steptop_tui.views.detail import Field, Item, Path, Sheet, detail
-from steptop_tui.views.numbers import place
+from steptop_tui.views.numbers import about_us, place
 
 OPEN, SLIGHT = 0.5, 0.01  # of the phase
 _Times = tuple[float | None, float | None]  # forward and backward
@@ -34,17 +34,12 @@ _WASTE = {
     DENSE: "Its gradient is dense, though a step uses few of its rows.",
 }
 
-
-def _estimate(time_us: float) -> str:
-    return f"~{units.duration_us(time_us)}"
-
-
 _MODULE_FIELDS = (
-    Field("module"), Field("share", units.share, bar=True), Field("forward", _estimate),
-    Field("backward", _estimate), Field("type"), Field("calls", units.number),
+    Field("module"), Field("share", units.share, bar=True), Field("forward", about_us),
+    Field("backward", about_us), Field("type"), Field("calls", units.number),
 )  # fmt: skip
 _LINE_FIELDS = (
-    Field("host", _estimate), Field("share", units.share, bar=True), Field("line"), Field("code"),
+    Field("host", about_us), Field("share", units.share, bar=True), Field("line"), Field("code"),
     Field("runs", units.number),
 )  # fmt: skip
 
