@@ -50,12 +50,13 @@ class CourseFollower:
         self._finds_loss = False
 
     def add_values(self, note: ValuesNote) -> None:
-        for at_ns, kind, value in note.values:
-            at_us = (at_ns - self._origin_ns) // 1000
+        flat = iter(note.values)
+        for at_ns, kind, value in zip(flat, flat, flat, strict=False):
+            at_us = (int(at_ns) - self._origin_ns) // 1000
             if kind == values.NUMBER:
                 self._numbers.append((at_us, int(value)))
             else:
-                self._values.append((at_us, kind, value))
+                self._values.append((at_us, int(kind), float(value)))
 
     def add_logged(self, entry: e.Logged) -> None:
         if not self._finds_loss and "loss" in entry.values:

@@ -101,7 +101,7 @@ class Goodbye(Packed, tag=106):
 
 
 class ValuesNote(Packed, tag=164):
-    values: list[tuple[int, int, float]]  # time, kind (see ``values``), number
+    values: list[int | float]  # in threes: time, kind (see ``values``), number
 
 
 class IndicesNote(Packed, tag=165):

@@ -38,7 +38,7 @@ LOADS, CALLS_MODEL, MAIN_CALLS_MODEL, LEARNS = range(4)
 
 
 class Tracer:
-    """The marks and notes that wait to be sent, and the thread that they are about."""
+    """The marks, values and notes that wait to be sent, and the thread that they are about."""
 
     sites: Sites
     devices: Devices
@@ -46,6 +46,7 @@ class Tracer:
     def __init__(self) -> None:
         self.on = False
         self.marks: list[int] = []
+        self.values: list[int | float] = []  # in threes, as in a ValuesNote
         extend = self.marks.extend
         self.stamp: OnMark = lambda word: extend((perf_counter_ns(), word))  # both at once
         self.mark: OnMark = self.stamp  # a boundary on the training thread; see ``route_marks``
@@ -68,6 +69,7 @@ class Tracer:
 
     def reset(self) -> None:
         self.marks.clear()
+        self.values.clear()
         self.notes.clear()
         self.forget_words()
         self.names.clear()

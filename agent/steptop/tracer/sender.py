@@ -28,6 +28,7 @@ FORGET_EVERY_NS = 2_000_000_000
 STALL_NS = 1_500_000_000
 STACK_EVERY_NS = 2_000_000_000
 NOTES_IN_A_MESSAGE = 2000
+KEPT_VALUES = 100_000  # while the collector takes nothing
 LINGER_S = 0.5
 FLUSH_TIMEOUT_S = 2.0
 
@@ -132,6 +133,7 @@ class Sender:
             if self._connection.is_full:
                 self._lost += len(marks) // 2
                 marks.clear()
+                del tracer.values[: -3 * KEPT_VALUES]
                 return
             message = Message(os.getpid(), now_ns, marks[:MAX_MARKS], samples)
             del marks[: len(message.marks)]

@@ -93,7 +93,7 @@ class ScriptCounters:
         followed = list(self._followed.values())
         followed = [counter for counter in followed if counter.is_frameworks] or followed
         if number := next(filter(None, [counter.number() for counter in followed]), None):
-            step_values.ready.append((now_ns, values.NUMBER, number))
+            step_values.add_now((now_ns, values.NUMBER, number))
         for counter in followed:
             if counter.source == "Lightning":
                 _note_divisor(counter.holder(), now_ns)

@@ -26,6 +26,7 @@ _STATEFUL = "torchdata.stateful_dataloader.stateful_dataloader"
 _END_START = marks.word(marks.END, marks.START)
 _END_FETCH = marks.word(marks.END, marks.FETCH)
 _END_TEARDOWN = marks.word(marks.END, marks.TEARDOWN)
+_ONE_SAMPLE = 1 << BITS  # a shift and a mask would show in a tiny step
 _stamp = tracer.marks.extend
 
 
@@ -166,7 +167,7 @@ class Loaders:
                 size = (taken := reading.taken).add(iterator, batch)
                 if taken.count >= reading.look_at:
                     reading.look(iterator, batch, size)
-                end = FETCHED | size << BITS
+                end = FETCHED + size * _ONE_SAMPLE
                 return batch
             except BaseException as error:
                 if isinstance(error, StopIteration):

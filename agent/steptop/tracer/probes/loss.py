@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_float
@@ -32,7 +31,6 @@ Value = tuple[int, int, Any]  # time, kind, and a number or a copy on the device
 
 FETCH_EVERY_NS = 100_000_000
 MAX_UNFETCHED = 1024
-MAX_WAITING = 100_000
 _SHARDED = "torch.distributed.fsdp.sharded_grad_scaler"
 
 _LOSS = values.LOSS
@@ -58,13 +56,11 @@ class StepValues:
     """The values that wait to be sent, in the order of their calls."""
 
     def __init__(self) -> None:
-        self.ready: deque[Value] = deque(maxlen=MAX_WAITING)
-        self.add: Callable[[Value], None] = self.ready.append
+        self.add_now: Callable[[Value], None] = tracer.values.extend
         self.reset()
 
     def reset(self) -> None:
-        self.ready.clear()
-        self.add = self.ready.append
+        self.add = self.add_now
         self.updates = 0
         self.scaled: tuple[Callable[[], object], Tensor] | None = None  # result, and what it was of
         self.scales = False  # a scaler is at work in this update
@@ -75,7 +71,7 @@ class StepValues:
 
     def backward(self, root: Any, at_ns: int) -> None:
         """The commonest case is kept short, since it is paid for in every step."""
-        if type(root) is Tensor and root.dtype is _FLOAT and root.is_cpu and not root.ndim:
+        if type(root) is Tensor and root.dtype is _FLOAT and root.is_cpu and root.numel() == 1:
             try:
                 address = root.data_ptr()
             except RuntimeError as error:  # it has no value, as under a transform
@@ -137,13 +133,15 @@ class StepValues:
             self._latest = bare
             with _unseen():
                 tracer.devices.fetch(copies, partial(self._arrived, bare))
-        else:  # they follow those that are under way
-            (self.ready if self._latest is None else self._latest).extend(bare)
+        elif self._latest is not None:  # they follow those that are under way
+            self._latest.extend(bare)
+        else:
+            self._arrived(bare, [])
 
     def _arrived(self, taken: list[Value], numbers: list[float]) -> None:
         read, self._latest = iter(numbers), None if taken is self._latest else self._latest
         for at_ns, kind, value in taken:
-            self.ready.append((at_ns, kind, number := next(read) if value is None else value))
+            self.add_now((at_ns, kind, number := next(read) if value is None else value))
             if kind in (values.LOSS, values.SCALED_LOSS):
                 self._judge(number)
 
@@ -157,8 +155,9 @@ class StepValues:
             batches.note_indices()
 
     def fill(self, message: Message) -> None:
-        if count := len(self.ready):
-            tracer.notes.append(ValuesNote([self.ready.popleft() for _ in range(count)]))
+        if taken := tracer.values[:]:
+            del tracer.values[: len(taken)]
+            tracer.notes.append(ValuesNote(taken))
 
 
 step_values = StepValues()

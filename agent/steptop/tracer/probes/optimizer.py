@@ -21,7 +21,6 @@ from steptop.tracer.probes.loss import step_values
 from steptop.tracer.probes.patches import Patches
 
 _END = marks.word(marks.END, marks.OPTIMIZER)
-_KINDS, _UPDATE = 1 << values.BITS, values.UPDATE
 _words, _stamp = tracer.words, tracer.marks.extend
 
 
@@ -44,7 +43,7 @@ def _before(optimizer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         word = _words[id(optimizer)] = marks.word(marks.OPTIMIZER, which << 1)
         tracer.mark(word | callable(closure) << marks.BITS)
         if closure is not None:
-            step_values.add((perf_counter_ns(), id(optimizer) * _KINDS + values.CLOSURE, 0.0))
+            step_values.add((perf_counter_ns(), id(optimizer) | values.CLOSURE, 0.0))
 
 
 def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -59,7 +58,7 @@ def _after(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
         except (AttributeError, LookupError, TypeError):
             rate = None
         step_values.updates += 1
-        kind = id(optimizer) * _KINDS + _UPDATE  # shifts and masks cost 1% of a tiny step
+        kind = id(optimizer)  # with values.UPDATE, which is zero
         step_values.add((now_ns, kind, rate if type(rate) is float else _as_number(rate)))
 
 
