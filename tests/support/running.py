@@ -12,6 +12,7 @@ from steptop.recording import RecordingError
 from steptop.replay import load_state
 from steptop.reports.report import report
 from steptop.system import registry
+from steptop.system.processes import FollowedProcess
 from support.jobs import STEPTOP, write_script
 from support.waiting import until
 
@@ -55,7 +56,7 @@ IDLING = """
 
 def is_gone(process):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or FollowedProcess(process.pid).has_ended()
     return True
 
 
