@@ -71,7 +71,7 @@ class StepValues:
 
     def backward(self, root: Any, at_ns: int) -> None:
         """The commonest case is kept short, since it is paid for in every step."""
-        if type(root) is Tensor and root.dtype is _FLOAT and root.is_cpu and root.numel() == 1:
+        if type(root) is Tensor and root.dtype is _FLOAT and root.is_cpu and not root.ndim:
             try:
                 address = root.data_ptr()
             except RuntimeError as error:  # it has no value, as under a transform
