@@ -97,6 +97,10 @@ def test_a_dataset_on_the_device_is_not_advised_workers(tmp_path):
 
 COPIES = """
     import os, simdevice, sys, torch
+    from steptop.tracer import closer_look
+
+    # On a busy machine the looks' budget would be spent before the second loop.
+    closer_look.ADVANCE_NS, closer_look.GROWTH = 10**12, 1
 
     def freed(event, finalizing=sys.is_finalizing, write=os.write):
         if finalizing():
