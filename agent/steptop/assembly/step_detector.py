@@ -18,6 +18,7 @@ from steptop.assembly.rounds import (
     Rounds,
     related,
 )
+from steptop.assembly.scripted import ScriptedLoops
 from steptop.assembly.segments import Segment
 from steptop.assembly.tally import PendingStep, Tally
 from steptop.protocol import marks
@@ -36,14 +37,11 @@ class StepDetector:
         self._ids, self._tally = ids, tally
         self._rounds = Rounds()
         self._step = PendingStep(0)
-        self._held: list[
-            PendingStep
-        ] = []  # batches without a model call: fetched ahead, or only loaded
+        self._held: list[PendingStep] = []  # batches with no model call yet, or only loaded
         self._sources: list[OpenPass] = []  # those that may have batches waiting, oldest first
         self._sites: dict[int, int] = {}  # by the word of a call
         self._fetching: OpenPass | None = None
-        self._read: OpenPass | None = None  # the same, while looking ahead
-        self._scripted: OpenPass | None = None  # whose steps the script ends
+        self._scripted = ScriptedLoops(ids, tally)
         self._position = self._work_end = self._first_phase = 0
         self._now_us = self._held_us = self._worked_us = 0
         self._trainings = 0  # rounds since the latest fetch
@@ -59,7 +57,9 @@ class StepDetector:
         known.length = length or known.length
 
     def locate(self, word: int, site: int) -> None:
-        if len(self._sites) < MAX_MODELS or word == marks.STEP:
+        if word == marks.STEP and self._scripted.site is None:
+            self._scripted.site = site
+        elif len(self._sites) < MAX_MODELS:
             self._sites.setdefault(word, site)
 
     def begun(self) -> tuple[int, int]:
@@ -72,8 +72,8 @@ class StepDetector:
         return steps, self._tally.train_steps + trained
 
     def feed(self, segments: list[Segment]) -> None:
-        if marks.STEP in self._sites:
-            self._find_scripted_loops(segments)
+        if self._scripted.site is not None:
+            self._scripted.find(segments, self.passes)
         for segment in segments:
             self._position += 1
             self._now_us = segment.end_us
@@ -115,7 +115,7 @@ class StepDetector:
             self._tally.cut(self._position, next(iter(self._step.passes), None))
         elif not self._held and self._step.passes:
             self._tally.cut(self._step.start)
-        elif not (self._held or self._rounds.calls or self._tally.keeps_gap or self._open_script()):
+        elif not (self._held or self._rounds.calls or self._tally.keeps_gap or self._scripted.open):
             self._tally.cut(self._position)
 
     # Batches: a fetch ends the step before it.
@@ -301,7 +301,7 @@ class StepDetector:
         step, last = self._step, self._tally.last.get(work.learns)
         if last and not related(last.models, work.models):
             last = None
-        if own := self._open_script():
+        if own := self._scripted.open:
             step.passes, step.has_model = [own], True
             step.start = step.start if own.loop.steps else self._first_phase
             return True
@@ -343,33 +343,12 @@ class StepDetector:
 
     # steptop.step(): the script decides.
 
-    def _find_scripted_loops(self, segments: list[Segment]) -> None:
-        """Looks ahead, since the call comes only at the end of its step."""
-        for segment in segments:
-            code = segment.word & CODE
-            if code == marks.FETCH:
-                self._read = self.passes.get(segment.word >> BITS)
-            elif code in (marks.EXHAUSTED, marks.DROPPED):
-                self._read = None
-            elif code == marks.STEP and self._read:
-                self._read.loop.explicit = True
-            elif code == marks.STEP and self._scripted is None:
-                self._scripted = self._own_script(segments[0].start_us)
-
-    def _own_script(self, at_us: int) -> OpenPass:
-        loop = self._ids.loop(self._tally.rank, self._sites.get(marks.STEP, 0), None, "step")
-        loop.explicit = True
-        return self._tally.pass_without_loader(loop, at_us)
-
-    def _open_script(self) -> OpenPass | None:
-        return self._scripted if self._scripted and not self._scripted.ended else None
-
     def _scripted_step(self, argument: int) -> None:
         self._settle()
         self._join_held()
         step = self._step
         if not step.passes:
-            step.passes = [self._open_script() or self._own_script(self._now_us)]
+            step.passes = [self._scripted.open or self._scripted.without_loader(self._now_us)]
             if not step.passes[0].loop.steps and self._first_phase > self._tally.position:
                 step.start = self._first_phase  # what came before is not the loop's
             elif not step.passes[0].loop.steps:
@@ -380,7 +359,7 @@ class StepDetector:
         step.samples = argument - 1 if argument else step.samples
         step.end = self._position
         self._tally.count(step, self._now_us)
-        self._step, self._scripted = PendingStep(self._position), step.passes[0]
+        self._step, self._scripted.latest = PendingStep(self._position), step.passes[0]
 
     # Endings.
 

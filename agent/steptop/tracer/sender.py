@@ -15,11 +15,11 @@ from time import perf_counter_ns
 
 from steptop.debug_log import log
 from steptop.protocol.codec.packing import encode
-from steptop.protocol.messages import MAX_MARKS, Goodbye, Message
+from steptop.protocol.messages import MAX_MARKS, Goodbye, Message, Note
 from steptop.system import threads
 from steptop.tracer import commands
 from steptop.tracer.connection import AgentSocket
-from steptop.tracer.core import MAX_NOTES, guarded, tracer
+from steptop.tracer.core import MAX_NOTES, guarded, tolerating, tracer
 from steptop.tracer.safe_point import SafePoint
 from steptop.tracer.sampler import Sampler
 
@@ -155,3 +155,14 @@ class Sender:
         if now_ns - self._moved_ns > STALL_NS and now_ns - self._stack_ns > STACK_EVERY_NS:
             self._stack_ns = now_ns
             commands.note_stack()
+
+
+def send_once(folder: Path, notes: list[Note]) -> bool:
+    """On the calling thread, for a process that has no sender."""
+    sent = False
+    with tolerating(Exception), threads.no_collections():
+        connection = AgentSocket(folder)
+        connection.send(encode(Message(os.getpid(), perf_counter_ns(), notes=notes)))
+        sent = connection.drain(LINGER_S)
+        connection.close()
+    return sent

@@ -24,14 +24,13 @@ from steptop.protocol import marks
 from steptop.protocol.codec.packing import encode
 from steptop.protocol.commands import PROFILE_AT_VARIABLE, Command, ProfileSteps
 from steptop.protocol.entries import Failed, Notice, RankInfo
-from steptop.protocol.messages import Goodbye, Identity, Message, Note
-from steptop.system import threads
+from steptop.protocol.messages import Goodbye, Identity, Message
 from steptop.tracer import commands, crashes, identity, postmortem
 from steptop.tracer.busy_threads import BusyThreads
 from steptop.tracer.closer_look import closer_looks
-from steptop.tracer.connection import AgentSocket
-from steptop.tracer.core import MAX_ERROR, error_line, guarded, tolerating, tracer
+from steptop.tracer.core import error_line, guarded, tolerating, tracer
 from steptop.tracer.devices import Devices
+from steptop.tracer.failure import Failure
 from steptop.tracer.memory.errors import MemoryErrors
 from steptop.tracer.memory.holders import GrowthWatch
 from steptop.tracer.model_lines import ModelLines
@@ -62,7 +61,7 @@ from steptop.tracer.probes.loader import Loaders
 from steptop.tracer.probes.patches import Installer, Patches
 from steptop.tracer.safe_point import SafePoint, Task
 from steptop.tracer.sampler import Sampler
-from steptop.tracer.sender import LINGER_S, Sender
+from steptop.tracer.sender import Sender, send_once
 from steptop.tracer.setup_sampler import SetupSampler
 from steptop.tracer.sites import Sites
 from steptop.tracer.stack_dumps import StackDumps
@@ -121,8 +120,7 @@ class Session:
         self._waking = threading.RLock()
         self.safe_point = SafePoint(self.folder)
         self._untold: str | None = None  # why it stepped aside
-        self._failed: Failed | None = None
-        self._failure_told = False
+        self._failure = Failure(self.folder, self.info, self._send_failure)
         self._setup = SetupSampler()
         loss.step_values.reset()
         tracer.reset()
@@ -225,38 +223,22 @@ class Session:
     def _tell_without_sender(self) -> bool:
         """It is tried again at exit, when descriptors or memory may be there again."""
         if self._untold:
-            told = self._send_once([Notice(self._untold, stepped_aside=True), Goodbye()])
+            told = send_once(self.folder, [Notice(self._untold, stepped_aside=True), Goodbye()])
             self._untold = None if told else self._untold
         return not self._untold
 
-    def _send_once(self, notes: list[Note]) -> bool:
-        sent = False
-        with tolerating(Exception), threads.no_collections():
-            connection = AgentSocket(self.folder)
-            connection.send(encode(Message(os.getpid(), perf_counter_ns(), notes=notes)))
-            sent = connection.drain(LINGER_S)
-            connection.close()
-        return sent
-
     @guarded
     def see_error(self, error: BaseException, is_fatal: bool = True) -> None:
-        """Each error that may end the process passes here. One that is not fatal is held back."""
-        if tracer.on and not self._failure_told and not in_worker():
+        """Each error that may end the process passes here."""
+        if tracer.on and not self._failure.is_told and not in_worker():
             self._memory_errors.passing(error, at_exit=True)
-            with tolerating(Exception):
-                self._failed = postmortem.describe(error, self.folder)
-                self._failed.kind = "exception" if is_fatal else "suspect"
-                self._failed.rank = self.info.rank if identity.describe(self.info) else None
-            if is_fatal:
-                self._tell_failure()
+            self._failure.see(error, is_fatal)
 
-    def _tell_failure(self) -> None:
-        if self._failed and not self._failure_told:
-            self._failure_told = True
-            if self._sender:
-                tracer.notes.append(self._failed)
-            else:
-                self._send_once([self._failed])
+    def _send_failure(self, failed: Failed) -> None:
+        if self._sender:
+            tracer.notes.append(failed)
+        else:
+            send_once(self.folder, [failed])
 
     @guarded
     def script_ended(self) -> None:
@@ -265,7 +247,7 @@ class Session:
         if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
             self.see_error(error)
         if self._sender and tracer.on and (wait := postmortem.exit_wait()):
-            self._tell_failure()
+            self._failure.tell()
             self._catch_up()
             tracer.notes.append(wait)
 
@@ -306,23 +288,17 @@ class Session:
     def _say_goodbye(self) -> None:
         with tolerating(Exception):
             self.safe_point.close()
-        self._tell_failure()
+        self._failure.tell()
         if self._sender and tracer.on:
             self._loaders.iterators.report_deaths()
             self._catch_up()
             self._collectives.finish()
-            self._sender.goodbye = Goodbye(_last_words(self._failed))
+            self._sender.goodbye = Goodbye(self._failure.last_words())
         if self._sender:
             self._sender.flush(last=True)
         if not self._tell_without_sender():
             with tolerating(OSError):
                 os.write(2, f"steptop: {self._untold}\n".encode(errors="replace"))
-
-
-def _last_words(failed: Failed | None) -> str | None:
-    if failed is None or failed.kind != "exception":
-        return None
-    return ": ".join([failed.error, *failed.message.splitlines()[:1]])[:MAX_ERROR]
 
 
 _session: Session | None = None

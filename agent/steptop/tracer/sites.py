@@ -47,6 +47,7 @@ class Sites:
         self.libraries = library_folders()
         self.loops: set[tuple[str, str]] = set()  # libraries' functions that lead to a model call
         self._announce = announce
+        self._ours = ("<", _OWN, os.path.join(_torch_folder(), ""))
         self._users: dict[str, bool] = {}
         self._ids: dict[tuple[str, int, int], int] = {}
         self._next_id = itertools.count(1)
@@ -79,8 +80,7 @@ class Sites:
     def is_third_party(self, path: str) -> bool:
         """Not the user's, nor Python's, torch's or ours."""
         standard = path.startswith(STDLIB) and "-packages/" not in path
-        ours = path.startswith(("<", _OWN, os.path.join(_torch_folder(), "")))
-        return not (standard or ours or self.is_users(path))
+        return not (standard or path.startswith(self._ours) or self.is_users(path))
 
     def of(self, frame: FrameType | None) -> int:
         if frame is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from steptop.model.data_parts import data_parts
@@ -69,42 +69,39 @@ def top_lines(scope: Scope) -> TopLines | None:
     if loop is None or loop.steps < 2:
         return None
     steps, total_us = loop.steps - 1, max(loop.step_times.total_us, 1)
-    in_step = _lines(host, loop.lines, steps, total_us)
+    in_step = _lines(host, loop.lines.items(), steps, total_us)
     other, named = steady(loop, phases.OTHER), [x for x in in_step if x.phase == phases.OTHER]
     cost_us = other.cost_us / steps - sum(line.cost_us for line in named)
     host_us = max(other.host_us / steps - sum(line.host_us for line in named), 0)
-    in_step = sorted([*in_step, *_lines_inside(scope, loop)], key=lambda line: -line.cost_us)
+    in_step += _lines(host, _lines_inside(scope, loop), steps, total_us)
+    in_step.sort(key=lambda line: -line.cost_us)
     if cost_us >= 1:
         share = cost_us * steps / total_us
         in_step.append(CodeLine(None, "", phases.OTHER, "", cost_us, host_us, share))
-    between = _lines(host, rank.lines, 1, max(rank.wall_us, 1))
+    between = _lines(host, rank.lines.items(), 1, max(rank.wall_us, 1))
     return TopLines(loop_name(rank, loop), rank.on_device, tuple(in_step), tuple(between))
 
 
-def _lines_inside(scope: Scope, loop: LoopState) -> Iterator[CodeLine]:
+def _lines_inside(scope: Scope, loop: LoopState) -> Iterator[tuple[int, Line]]:
     """Those of the loader and, on the CPU, of the model. On a device they only launch work."""
     shares: defaultdict[int, float] = defaultdict(float)
     for part in data_parts(loop):
         for line in part.lines:
             shares[line.site or line.inner] += line.share
     waited = steady(loop, phases.DATA)
-    times_us = {
-        (phases.DATA, site): (share * waited.cost_us, share * waited.host_us)
-        for site, share in shares.items()
-    }
+    for site, share in shares.items():
+        cost_us, host_us = round(share * waited.cost_us), round(share * waited.host_us)
+        if cost_us:
+            yield site, Line(phases.DATA, cost_us=cost_us, host_us=host_us)
     for phase in () if scope.rank.on_device else phases.MODEL:
         for site, time_us in line_times_us(loop, phase).items():
             if site not in loop.lines or loop.lines[site].phase != phase:
-                times_us[phase, site] = time_us, time_us
-    steps, total_us = loop.steps - 1, max(loop.step_times.total_us, 1)
-    for (phase, site), (cost_us, host_us) in times_us.items():
-        if site in scope.host.sites and cost_us:
-            where, text = scope.host.where(site), scope.host.sites[site].text.strip()
-            share = cost_us / total_us
-            yield CodeLine(where, text, phase, "", cost_us / steps, host_us / steps, share)
+                yield site, Line(phase, cost_us=round(time_us), host_us=round(time_us))
 
 
-def _lines(host: HostState, lines: dict[int, Line], count: int, total_us: int) -> list[CodeLine]:
+def _lines(
+    host: HostState, lines: Iterable[tuple[int, Line]], count: int, total_us: int
+) -> list[CodeLine]:
     return [
         CodeLine(
             host.where(site),
@@ -115,7 +112,7 @@ def _lines(host: HostState, lines: dict[int, Line], count: int, total_us: int) -
             line.host_us / count,
             line.cost_us / total_us,
         )
-        for site, line in sorted(lines.items(), key=lambda item: -item[1].cost_us)
+        for site, line in sorted(lines, key=lambda item: -item[1].cost_us)
         if site in host.sites and (line.cost_us or line.host_us)
     ]
 
