@@ -131,3 +131,8 @@ def test_a_steps_number_is_never_cut_short_in_the_timeline():
     step = StepMark(90, 100, "train", 250, None)
     for columns, shown in ((20, "│─"), (40, "│250")):
         assert lines([step_marks([step], Window(0, 100, columns), step)])[0].strip() == shown
+
+
+def test_an_evaluations_steps_say_so_in_the_timeline():
+    steps = [StepMark(0, 50, "train 2", 700, None), StepMark(50, 100, "eval", 61, None)]
+    assert lines([step_marks(steps, Window(0, 100, 20), None)])[0].strip() == "│700      │eval 61"

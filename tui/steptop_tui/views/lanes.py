@@ -75,7 +75,8 @@ def step_marks(steps: Sequence[StepMark], window: Window, chosen: StepMark | Non
     free = 0
     for step in steps:
         x = round(window.column(step.start_us))
-        label = f"│{step.number}"
+        kind = step.loop.partition(" ")[0]  # another loop's numbers must not pass for training's
+        label = f"│{step.number}" if kind == "train" else f"│{kind} {step.number}"
         begins_here = window.start_us <= step.start_us and x + len(label) <= window.columns
         if step is chosen:
             length = round(window.column(step.end_us)) - x
