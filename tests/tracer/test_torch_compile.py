@@ -80,7 +80,7 @@ def outcome(train):
 
 @pytest.mark.parametrize("train", [module, whole_step, with_closure, marked_function])
 def test_the_same_graphs_and_results(tmp_path, train):
-    if train is marked_function and torch.__version__ < "2.4":
+    if train is marked_function and torch.__version__ < "2.5":
         pytest.skip("this Dynamo traces no context manager that takes arguments")
     unwatched = outcome(train)
     with watching(tmp_path):
