@@ -72,11 +72,12 @@ def verdict(held, text):
 
 def predict(names):
     heading("workload", "finding", "change", "predicted", "measured", "error")
-    errors, slower, unapplied = [], 0, 0
+    errors, slower, unapplied, unfound = [], 0, 0, 0
     for name in names:
         before_s, findings = watched(name, {})
         applied = []
         advised = [finding for finding in findings if finding["predicted_speedup"]]
+        unfound += len(set(WORKLOADS[name].faults) - {finding["rule"] for finding in advised})
         if not advised:
             row(name, ", ".join(f["rule"] for f in findings) or "none", "no figure", "-", "-", "-")
         for finding in advised:
@@ -96,12 +97,13 @@ def predict(names):
             figures = f"{predicted:.2f}x", f"{measured:.2f}x", f"{predicted / measured - 1:+.0%}"
             row(name, rule, "in the code" if in_code else described(changes), *figures)
     if not errors:
-        return verdict(not any(WORKLOADS[name].faults for name in names), "no change was advised.")
+        return verdict(not unfound, "no change was advised.")
     return verdict(
-        median(errors) <= MEDIAN_ERROR and max(errors) <= WORST_ERROR and not slower,
+        median(errors) <= MEDIAN_ERROR and max(errors) <= WORST_ERROR and not (slower or unfound),
         f"over {len(errors)} changes the median error is {median(errors):.0%} (target "
         f"{MEDIAN_ERROR:.0%}) and the worst {max(errors):.0%} (target {WORST_ERROR:.0%}); "
-        f"{slower} made a job slower, and {unapplied} could not be applied.",
+        f"{slower} made a job slower, and {unapplied} could not be applied. "
+        f"{unfound} of the faults in the code went unfound.",
     )
 
 

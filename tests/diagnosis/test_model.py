@@ -80,6 +80,19 @@ def test_tiny_operations_need_many_short_runs_and_count_their_backward():
     assert job(12).rules == job(300, forward=100).rules == []
 
 
+@pytest.mark.parametrize("outside_ms", [10, 40])
+def test_a_helper_that_is_slow_in_the_model_is_still_found_outside_it(outside_ms):
+    host = Host()
+    host.rank.begin().train(200, host.rank.span("other", outside_ms, LINE), forward=20, backward=5)
+    host.send(e.Site(LINE, "train.py", LINE, "helper", "y[i] = f(x[i])"))
+    host.send(sampled(e.RUNS_CODE))
+    assert sorted(each.evidence["phase"] for each in host.findings) == ["forward", "other"]
+    host.send(e.LineRuns(0, 1, {LINE: 1000}))
+    found = {each.rule: each for each in host.findings}
+    assert sorted(host.rules) == ["slow-code", "tiny-operations"]
+    assert found["slow-code"].lost_s == pytest.approx(199 * outside_ms / 1000)
+
+
 def test_precision_names_the_module_if_it_takes_enough():
     found = trained(tree(slow_dtype="float64"), sampled(e.COMPUTES)).only("precision")
     assert "Net.head (Head) computes in float64" in found.cause and found.where == "train.py:7"

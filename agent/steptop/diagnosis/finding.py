@@ -50,12 +50,13 @@ class Finding:
     ongoing: bool = False  # a stall that lasts right now
     resolved: bool = False  # a hang that has cleared: kept for the report, no longer an alarm
     subject: str = ""  # tells apart findings of one rule; the same on every rank and host
+    in_model: bool = False  # of a line, since a helper may be slow both there and outside
     ranks: tuple[int, ...] = ()  # all that have it
 
     @property
     def key(self) -> tuple[str, str]:
         """The same for as long as the cause is the same, so that it alerts once."""
-        return self.rule, self.subject
+        return self.rule, self.subject + " in the model" * self.in_model
 
     @property
     def message(self) -> str:
@@ -63,5 +64,5 @@ class Finding:
 
     def as_dict(self) -> dict[str, Any]:
         """Its keys in a report, as plain values."""
-        own = {k: v for k, v in asdict(self).items() if k not in ("subject", "detail")}
+        own = {k: v for k, v in asdict(self).items() if k not in ("subject", "in_model", "detail")}
         return {**own, "message": self.message, "stack": [str(frame) for frame in self.frames]}

@@ -256,6 +256,7 @@ def _slow_lines(case: RuleContext, lines: dict[int, Line], loop: LoopState | Non
         f"One {what} {when} takes {case.loss(lost_us, loop)}.",
         advice,
         site=site,
+        in_model=line.phase in phases.MODEL,
         lost_us=lost_us,
         gain=gain,
         cause=f"{f'`{code}`' if code else 'It'} {doing} for {spent}.",

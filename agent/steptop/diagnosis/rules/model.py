@@ -71,6 +71,7 @@ def tiny_operations(case: RuleContext) -> Iterator[Finding]:
                     "Replace the loop with a few operations on whole tensors: broadcasting, "
                     "indexing, torch.vmap, or a layer that takes the whole batch or sequence.",
                     site=site,
+                    in_model=True,
                     lost_us=lost_us,
                     cause=f"`{case.code(site)}` runs {runs[site]:,} times a step, for "
                     f"{units.duration_us(each_us)} each.",

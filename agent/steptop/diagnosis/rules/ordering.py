@@ -54,8 +54,9 @@ def _importance(finding: Finding) -> tuple[int, bool, float, tuple[str, str]]:
 
 def _is_symptom(cause: Finding, other: Finding) -> bool:
     rule = RULES[cause.rule]
-    same_subject = other.rule in rule.explains and other.subject == cause.subject
-    return (same_subject or other.rule in rule.overrides) and not _outlived(cause, other)
+    same_subject = other.subject == cause.subject and (other.in_model or not cause.in_model)
+    is_explained = other.rule in rule.explains and same_subject
+    return (is_explained or other.rule in rule.overrides) and not _outlived(cause, other)
 
 
 def _outlived(cause: Finding, other: Finding) -> bool:
