@@ -88,6 +88,16 @@ def test_of_two_that_tie_the_cheaper_wins():
     assert "tie and cost less" in " ".join(text.summary(tuning).split())
 
 
+def test_a_step_that_fills_the_cores_is_tried_without_workers():
+    def measure(settings):
+        crowded = world(0.02, 0.019, 0.008, cores=2)
+        return (crowded if settings.num_workers else world(0.008, 0.007, 0.008))(settings)
+
+    demand = StepProfile(0.007, 0.014, steps=16)
+    tuning, _ = search(own(8), measure, 0.007, cores=2, demand=demand)
+    assert tuning.best.settings.num_workers == 0
+
+
 def test_a_saturated_disk_gets_no_more_workers_than_it_can_serve():
     tuning, _ = search(own(0), world(0.2, 0.005, lanes=4), 0.005)
     assert tuning.best.settings.num_workers == 4

@@ -17,6 +17,7 @@ MOST_COUNTS = 8  # of workers, in one search
 WORKERS_A_CORE = 8
 CLOSE_CALL = 0.12  # a smaller gain is measured twice
 UNEVEN = 0.25  # batches vary enough for a longer queue to help
+SPARE_CORES = 0.75  # a step that leaves less competes with any worker
 QUICKEST_HANDOVER_S = 0.0003  # of a batch from a worker
 
 
@@ -137,6 +138,10 @@ class Search:
         return any(run.repeats for run in self._measured.values())
 
     @property
+    def _step_fills_cores(self) -> bool:
+        return self._demand.cpu_s > (self._machine.cores - SPARE_CORES) * self._demand.step_s
+
+    @property
     def _leader(self) -> Trial | None:
         return choose(self._rows.values(), self._start)
 
@@ -187,6 +192,8 @@ class Search:
         leader = self._leader
         if leader is None:
             return next((count for count in (0, 1) if count not in tried), None)
+        if 0 not in tried and self._step_fills_cores:
+            return 0  # a worker's wait for a core would pass for I/O, which more workers hide
         model, most = self._model(), self._most_workers()
         best_cases = [self._best_case_s(model, count) for count in range(most + 1)]
         lead, lead_s = leader.settings.num_workers, leader.epoch_s or 0.0
