@@ -10,7 +10,7 @@ from steptop.tracer import identity, postmortem
 from steptop.tracer.core import MAX_ERROR, tolerating
 
 
-class Failure:
+class PendingFailure:
     def __init__(self, folder: Path, info: RankInfo, send: Callable[[Failed], None]) -> None:
         self.is_told = False
         self._folder, self._info, self._send = folder, info, send

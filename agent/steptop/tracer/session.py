@@ -30,7 +30,7 @@ from steptop.tracer.busy_threads import BusyThreads
 from steptop.tracer.closer_look import closer_looks
 from steptop.tracer.core import error_line, guarded, tolerating, tracer
 from steptop.tracer.devices import Devices
-from steptop.tracer.failure import Failure
+from steptop.tracer.failure import PendingFailure
 from steptop.tracer.memory.errors import MemoryErrors
 from steptop.tracer.memory.holders import GrowthWatch
 from steptop.tracer.model_lines import ModelLines
@@ -120,7 +120,7 @@ class Session:
         self._waking = threading.RLock()
         self.safe_point = SafePoint(self.folder)
         self._untold: str | None = None  # why it stepped aside
-        self._failure = Failure(self.folder, self.info, self._send_failure)
+        self._failure = PendingFailure(self.folder, self.info, self._send_failure)
         self._setup = SetupSampler()
         loss.step_values.reset()
         tracer.reset()
