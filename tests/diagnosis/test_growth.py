@@ -8,7 +8,7 @@ from support.scripted import GB
 
 
 def test_a_leak_and_the_time_left():
-    found = running(8, {"private": lambda s: GB + 100 * MB * s}).only("memory-growth")
+    found = running(35, {"private": lambda s: GB + 100 * MB * s}).only("memory-growth")
     assert (found.severity, found.evidence["in"]) == ("critical", "job")
     assert found.evidence["time_left_s"] == pytest.approx(80, rel=0.01)
 
@@ -40,6 +40,22 @@ def test_a_slow_leak_under_noise_is_found_over_the_run():
 )
 def test_what_is_no_leak(seconds, process):
     assert running(seconds, process).rules == []
+
+
+def test_an_allocator_that_warms_up_is_no_leak():
+    # A healthy MLP's first seconds, in MB. All of the rise was blocks that glibc kept free.
+    levels = [448, 457, 473, 481, 507, 532, 541, 576, 585, 610, 610]
+    host = running(1, {"private": lambda s: levels[min(int(1.5 * s), 10)] * MB})
+    for _ in range(60):
+        assert host.rank.train(2, forward=480).host.rules == []
+
+
+@pytest.mark.parametrize(
+    ("seconds", "per_s", "is_told"), [(25, 20 * MB, False), (35, 20 * MB, True), (8, GB, True)]
+)
+def test_a_rise_without_a_holder_must_last_or_double_the_memory(seconds, per_s, is_told):
+    host = running(seconds, {"private": lambda s: 2 * GB + per_s * s})
+    assert host.rules == ["memory-growth"] * is_told
 
 
 def test_noise_alone_is_never_a_leak():
@@ -87,7 +103,7 @@ def leaking(seconds=8):
 def test_the_holder_is_named_only_where_and_while_the_memory_rises():
     found = holding(leaking()).only("memory-growth")
     assert (found.evidence["holder"], found.where) == ("kept", "train.py:9")
-    assert holding(leaking(), worker=0).only("memory-growth").evidence["holder"] is None
+    assert holding(leaking(35), worker=0).only("memory-growth").evidence["holder"] is None
     host = holding(leaking())
     host.process["private"] = 2 * GB
     assert host.rank.train(40, forward=480).host.rules == []  # it has levelled off

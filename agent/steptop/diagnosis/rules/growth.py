@@ -20,6 +20,7 @@ from steptop.model.stats import Series
 
 STEADY_RISE = Threshold(5, "seconds", "of steady rise after the first step")
 PARTS = 5
+WARM_UP = 6  # times STEADY_RISE
 LEAST_BYTES = 64_000_000
 LEAST_GRAPH_BYTES = 8_000_000
 LEAST_GRAPHS = 30  # fewer may be losses that are summed for one backward pass
@@ -52,9 +53,12 @@ def rise(
     series: Series | None,
     least: float,
     since_us: int = 0,
-    brief: bool = False,
+    patience: float = 1,
 ) -> Rise | None:
-    """A rise that went on to the latest step, in the latest readings or over half of the run."""
+    """A rise that went on to the latest step, in the latest readings or over half of the run.
+
+    It must have lasted ``patience`` times the threshold of the rule ``name``.
+    """
     if series is None or not series.coarse or case.rank.first_step_us is None:
         return None
     since_us = max(since_us, case.rank.first_step_us)
@@ -66,7 +70,7 @@ def rise(
         windows.append(
             [(point.at_us, point.low) for point in older if since_us <= point.at_us <= until_us]
         )
-    rises = (_steady(window, least, 0 if brief else case.limits[name] * 1e6) for window in windows)
+    rises = (_steady(window, least, patience * case.limits[name] * 1e6) for window in windows)
     return next(filter(None, rises), None)
 
 
@@ -141,9 +145,10 @@ def memory_growth(case: RuleContext) -> Iterator[Finding]:
     are told at once, and stay in the report. A buffer, a dataset's cache or an evaluation's results
     that will fit when they are complete are only information.
 
-    The rise must be at least 64 MB, or 8 MB with kept graphs. Pinned memory counts, and mapped
-    files do not. For workers only private pages do: those they have allocated, or copied from the
-    parent by touching Python objects.
+    The rise must be at least 64 MB, or 8 MB with kept graphs. In the training process, one that no
+    variable explains must last six times as long, or double the memory: a healthy job's allocator
+    also grows at first. Pinned memory counts, and mapped files do not. For workers only private
+    pages do: those they have allocated, or copied from the parent by touching Python objects.
     """
     loop = case.rank.loops.get(case.rank.current_loop)
     for place in _PLACES if loop else ():
@@ -162,7 +167,9 @@ def _growth(case: RuleContext, loop: LoopState, place: str) -> tuple[Rise, Held 
         # New workers start from nothing, and take a moment to fill their queues.
         since_us = passes[-1].began_us + passes[-1].startup_us
     if found := rise(case, "memory-growth", series, LEAST_BYTES, since_us):
-        return found, holders.holder_in(case, place, found.since_us)
+        held = holders.holder_in(case, place, found.since_us)
+        if held or place != "job" or not _may_be_warm_up(case, series, found):
+            return found, held
     if (held := holders.holder_in(case, place)) is None:
         return None
     holder = held.entry
@@ -171,11 +178,26 @@ def _growth(case: RuleContext, loop: LoopState, place: str) -> tuple[Rise, Held 
         return Rise(holder.grown, per_s, (series and series.last) or 0, ongoing=False), held
     # A short run cannot show more than that it rose to the end.
     if case.host.ended and (
-        found := rise(case, "memory-growth", series, LEAST_BYTES, since_us, True)
+        found := rise(case, "memory-growth", series, LEAST_BYTES, since_us, patience=0)
     ):
         held = holders.holder_in(case, place, found.since_us)
         return (found, held) if held else None
     return None
+
+
+def _may_be_warm_up(case: RuleContext, series: Series | None, found: Rise) -> bool:
+    """malloc keeps freed blocks, and takes a while to have enough of them.
+
+    glibc could say how much it keeps, but stops the job's allocations while it counts.
+    """
+    if 2 * found.amount >= found.now or _is_pinned(case, found):
+        return False
+    return not rise(case, "memory-growth", series, LEAST_BYTES, patience=WARM_UP)
+
+
+def _is_pinned(case: RuleContext, found: Rise) -> bool:
+    pinned = case.rank.series.get("pinned")
+    return bool(rise(case, "memory-growth", pinned, found.amount / 2, patience=0))
 
 
 def _room(case: RuleContext, place: str) -> float | None:
@@ -194,8 +216,7 @@ def _growth_finding(
     room = _room(case, place) if found.ongoing else None
     left_s = found.left_s(room)
     outlook, severity = _outlook(case, left_s)
-    pinned = case.rank.series.get("pinned") if place == "job" else None
-    is_pinned = bool(rise(case, "memory-growth", pinned, found.amount / 2, brief=True))
+    is_pinned = place == "job" and _is_pinned(case, found)
     why = holders.Explanation("", *_MEMORY_ADVICE["pinned" if is_pinned else place])
     if held:
         loop = case.rank.loops.get(held.loop, loop)
