@@ -136,3 +136,8 @@ def test_a_steps_number_is_never_cut_short_in_the_timeline():
 def test_an_evaluations_steps_say_so_in_the_timeline():
     steps = [StepMark(0, 50, "train 2", 700, None), StepMark(50, 100, "eval", 61, None)]
     assert lines([step_marks(steps, Window(0, 100, 20), None)])[0].strip() == "│700      │eval 61"
+
+
+def test_the_chosen_step_does_not_cut_the_number_before_it():
+    steps = [StepMark(0, 15, "train", 250, None), StepMark(15, 40, "train", 251, None)]
+    assert lines([step_marks(steps, Window(0, 100, 20), steps[1])])[0].strip() == "│251─"

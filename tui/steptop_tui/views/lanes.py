@@ -73,6 +73,7 @@ def step_marks(steps: Sequence[StepMark], window: Window, chosen: StepMark | Non
     """Where each step begins, with its number where that has room."""
     cells = [(" ", "")] * window.columns
     free = 0
+    chosen_x = round(window.column(chosen.start_us)) if chosen else -1
     for step in steps:
         x = round(window.column(step.start_us))
         kind = step.loop.partition(" ")[0]  # another loop's numbers must not pass for training's
@@ -83,7 +84,7 @@ def step_marks(steps: Sequence[StepMark], window: Window, chosen: StepMark | Non
             label = label if x + len(label) <= window.columns else "│"  # 250 must not read as 2
             label = label.ljust(length, "─")[: window.columns - x]
             cells[x : x + len(label)] = [(character, "accent bold") for character in label]
-        elif begins_here and x >= free:
+        elif begins_here and x >= free and not x <= chosen_x < x + len(label):
             cells[x : x + len(label)] = [(character, "dim") for character in label]
         else:
             continue
