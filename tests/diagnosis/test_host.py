@@ -156,7 +156,13 @@ def test_a_line_that_grows_is_a_slowdown_even_on_a_busy_machine():
 
 def test_a_phase_that_grows():
     host = changing(lambda span, step: ([], {"backward": 20 + step / 4}))
-    assert host.only("slowdown").evidence["phase"] == "backward"
+    found = host.only("slowdown")
+    assert found.evidence["phase"] == "backward" and "machine" not in found.advice
+
+
+def test_phases_that_slow_together_may_be_the_machines_doing():
+    host = changing(lambda span, step: ([], dict.fromkeys(("forward", "backward"), 20 + step / 4)))
+    assert "may be the machine" in host.only("slowdown").advice
 
 
 def test_a_sudden_slowdown_counts_once_it_has_lasted():

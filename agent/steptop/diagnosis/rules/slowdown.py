@@ -20,6 +20,7 @@ FEWEST_BUCKETS = 6 * PARTS
 SHORTEST_US = 5_000_000
 LASTING_US = 120_000_000
 LARGEST_JUMP = 0.7  # of the rise, from one part to the next: more is a sudden drop in speed
+ONE_PHASE = 0.85  # of the rise
 CONTENDED = 0.15  # time waiting for a core, over time on one
 
 
@@ -36,7 +37,8 @@ def slowdown(case: RuleContext) -> Iterator[Finding]:
     It is reported, by default, when recent steps take a third longer than early ones and each fifth
     of the run was slower than the one before. A sudden drop in speed counts once it has lasted two
     minutes, and one that has passed does not. Where the job had to wait for cores, a slowdown that
-    is spread over the phases is put down to the machine, and not reported.
+    is spread over the phases is put down to the machine, and not reported. Otherwise the advice
+    names the machine as a possible cause, since a shared host can slow down unseen.
     """
     for loop in case.costed_loops:
         history = loop.history
@@ -58,14 +60,15 @@ def slowdown(case: RuleContext) -> Iterator[Finding]:
         lasting = slow_us >= LASTING_US
         rises_us = {p: _step_us(parts[-1], p) - _step_us(parts[0], p) for p in loop.phases}
         phase = max(rises_us, key=rises_us.__getitem__)
+        is_spread = rises_us[phase] < ONE_PHASE * rise_us
         if loop.load.queued > CONTENDED * loop.load.job:
-            counts = steady and rises_us[phase] >= 0.85 * rise_us
+            counts = steady and not is_spread
         else:
             counts = steady or lasting
         lost_us = sum(max(0.0, level - first_us) for level in levels_us) * loop.steps / PARTS
         if counts and case.matters(lost_us, 0, case.limits["slowdown"]):
             site = _growing_line(parts[0], parts[-1], rise_us) if phase == phases.OTHER else 0
-            yield _slowdown(case, loop, phase, site, (first_us, last_us), lost_us)
+            yield _slowdown(case, loop, phase, site, (first_us, last_us), lost_us, is_spread)
 
 
 def _step_us(part: list[Bucket], phase: str | None = None) -> float:
@@ -104,6 +107,7 @@ def _slowdown(
     site: int,
     ends_us: tuple[float, float],
     lost_us: float,
+    is_spread: bool,
 ) -> Finding:
     first, last = (units.duration_us(step_us) for step_us in ends_us)
     catch = None
@@ -121,6 +125,8 @@ def _slowdown(
         advice = (
             "Look for something that grows with each step, such as a list that is gone through."
         )
+    if is_spread:
+        advice += " Several phases slowed, so it may be the machine: heat, or a shared host."
     place = "your own code" if phase == phases.OTHER else phase
     return case.finding(
         f"Steps have slowed from {first} to {last}, which has cost {case.loss(lost_us, loop)}.",
