@@ -12,11 +12,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from steptop.collector import stopper
-from steptop.collector.sinks import SinkContext, SinkError, on_alert
+from steptop.collector.sinks import SinkContext, SinkError, metrics, on_alert
 from steptop.diagnosis.finding import Finding
+from steptop.model.job import Job
 from steptop.protocol.entries import RunInfo
+from steptop.system import paths
 from support.exact_runs import steptop
 from support.jobs import run_job
+from support.scripted import Host
 
 NAME = 'it\'s "$(touch pwned)" \\'
 HANG = Finding("hang", "critical", "No progress at $(touch pwned).", "Look.")
@@ -86,6 +89,19 @@ def test_metrics_are_empty_when_nothing_watches():
     import steptop as package
 
     assert package.metrics() == {}
+
+
+def test_the_first_metrics_are_not_from_a_tick_that_began_before_the_call(tmp_path):
+    host, sink = Host(), metrics.create(SinkContext(None, {}, print, tmp_path, 0o22))
+    host.rank.begin()
+    asked = paths.metrics_dir(tmp_path) / str(host.job.ranks[0].info.pid)
+    asked.parent.mkdir()
+    asked.touch()
+    sink.on_state(Job([host.job]))
+    assert (asked.read_text(), sink.every_s) == ("", 0)
+    host.rank.train(40)
+    sink.on_state(Job([host.job]))
+    assert "step_s" in json.loads(asked.read_text()) and sink.every_s == metrics.EVERY_S
 
 
 def test_a_job_that_ignores_sigterm_is_killed_after_its_grace():

@@ -18,14 +18,22 @@ class MetricsFiles(Sink):
 
     def __init__(self, context: SinkContext) -> None:
         self._folder = paths.metrics_dir(context.folder)
+        self._seen: set[str] = set()
 
     @property
     def every_s(self) -> float | None:  # type: ignore[override]
-        return EVERY_S if self._folder.exists() else None
+        try:
+            sizes = [path.stat().st_size for path in self._folder.glob("[0-9]*")]
+        except OSError:  # the folder was removed
+            return None
+        return (EVERY_S if all(sizes) else 0) if sizes else None
 
     def on_state(self, job: Job) -> None:
         ranks = {str(rank.info.pid): (host, rank) for host, rank in job.ranks}
         for path in self._folder.glob("[0-9]*"):
+            if path.name not in self._seen:  # this tick may have begun before the process flushed
+                self._seen.add(path.name)
+                continue
             partial = path.with_name("partial")
             partial.write_text(json.dumps(flat(*ranks[path.name]) if path.name in ranks else {}))
             os.replace(partial, path)
